@@ -1,0 +1,168 @@
+"""Frozen, validated options: each class is both a Python object and its part of the YAML schema."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.units import Quantity
+from fedsim_des.core.usercode import load_attribute, locate, reference_to
+
+
+class Options(BaseModel):
+    """A mapping in a scenario. The docstring under each field is its entry in the key reference."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        arbitrary_types_allowed=True,
+        validate_default=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _validate(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
+        return cls._from_value(value, handler)
+
+    @classmethod
+    def _from_value(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                if key not in cls.model_fields:
+                    raise InputError(unknown(cls._key_label(), key, cls.model_fields), (key,))
+                if isinstance(item, bool) and not _takes_bool(cls.model_fields[key].annotation):
+                    raise InputError("this key does not take true or false", (key,))
+        return handler(value)
+
+    @classmethod
+    def _key_label(cls) -> str:
+        return "key"
+
+
+def _takes_bool(annotation: Any) -> bool:
+    return annotation in (bool, Any) or any(map(_takes_bool, getattr(annotation, "__args__", ())))
+
+
+class Component(Options):
+    """Options chosen by name: a bare `name`, or a mapping with `kind` and that kind's options.
+
+    `class Sampler(Component, family="sampler")` starts a family, and `class Uniform(Sampler, kind="uniform")` joins
+    it. A field annotated `Sampler` then takes any member, an instance, or `file.py:Name` for the user's own.
+    """
+
+    families: ClassVar[dict[str, type["Component"]]] = {}
+    family: ClassVar[str]
+    kinds: ClassVar[dict[str, Any]]
+    kind: ClassVar[str | None] = None
+    kind_key: ClassVar[str] = "kind"
+
+    def __init_subclass__(cls, family: str | None = None, kind: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.kind = kind
+        if family:
+            cls.family, cls.kinds = family, {}
+            Component.families[family] = cls
+        if kind:
+            cls.kinds[kind] = cls
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Turn a family's shorthand, such as a bare number, into a mapping with `kind`."""
+        return value
+
+    @classmethod
+    def adopt(cls, code: Any, options: dict[str, Any]) -> Self:
+        """Wrap user code that is not a member of the family, such as a plain function, with its options."""
+        raise ValueError(f"{reference_to(code)} is not a subclass of {cls.__name__}")
+
+    @classmethod
+    def find(cls, kind: Any) -> Any:
+        """The class, or the user's code, that a kind names."""
+        if not isinstance(kind, str):
+            return kind
+        if ":" in kind:
+            return load_attribute(kind)
+        if kind.lower() not in cls.kinds:
+            raise ValueError(unknown(cls.family, kind, cls.kinds))
+        return cls.kinds[kind.lower()]
+
+    @classmethod
+    def _from_value(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
+        if cls is not Component.families[cls.family] or isinstance(value, cls):
+            return super()._from_value(value, handler)
+        value = cls.expand(value)
+        options = dict(value) if isinstance(value, Mapping) else {cls.kind_key: value}
+        where = (cls.kind_key,) if isinstance(value, Mapping) else ()
+        kind = options.pop(cls.kind_key, None)
+        if kind is None or isinstance(kind, int | float | list | dict):
+            raise ValueError(f"needs a '{cls.kind_key}', the name of a {cls.family}: {', '.join(sorted(cls.kinds))}")
+        try:
+            code = cls.find(kind)
+            member = isinstance(code, type) and issubclass(code, cls)
+            return code.model_validate(options) if member else cls.adopt(code, options)
+        except (ValidationError, InputError):
+            raise
+        except ValueError as error:
+            raise InputError(str(error), where) from error
+
+    @classmethod
+    def _key_label(cls) -> str:
+        return f"option of {cls.family} {cls.kind or cls.__name__}:"
+
+    def __plain__(self) -> Any:
+        """This component as a scenario would write it."""
+        kind, options = self.kind or reference_to(type(self)), _plain_fields(self)
+        return {self.kind_key: kind, **options} if options or self.kind_key != "kind" else kind
+
+
+def plain(value: Any) -> Any:
+    """Options as the plain data that validates to them again. A class can override this with `__plain__`."""
+    if hasattr(type(value), "__plain__"):
+        return value.__plain__()
+    match value:
+        case Options():
+            return _plain_fields(value)
+        case Quantity():
+            return value.written
+        case Mapping():
+            return {plain(key): plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [plain(item) for item in value]
+        case np.ndarray() | np.generic():
+            return value.tolist()
+        case str() | Path():
+            return str(value)
+        case None | int() | float():
+            return value
+    return reference_to(value)
+
+
+def _plain_fields(options: Options) -> dict[str, Any]:
+    fields = type(options).model_fields
+    return {key: plain(value) for key, value in options if value is not None or fields[key].default is not None}
+
+
+def _located(value: Any) -> Any:
+    return locate(value) if isinstance(value, str | Path) else value
+
+
+def _existing(value: Any) -> Any:
+    path = _located(value)
+    if isinstance(path, Path) and not path.exists():
+        raise ValueError(f"no such file or folder: {path}")
+    return path
+
+
+UserPath = Annotated[Path, BeforeValidator(_located)]
+"""A path or glob, made absolute."""
+ExistingPath = Annotated[Path, BeforeValidator(_existing)]
+UserCode = Annotated[Any, BeforeValidator(lambda value: load_attribute(value) if isinstance(value, str) else value)]
+"""A Python object, or `file.py:name` for one."""
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Probability = Annotated[float, Field(ge=0, le=1)]

@@ -1,0 +1,48 @@
+"""One seed's data, dealt to the clients."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Task = Literal["classification", "regression", "quadratic"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some rows of a data set. Seeds share `x` and `y`; only the indices are their own."""
+
+    x: NDArray
+    """Samples along the first axis: floats of the problem's dtype, or int64 tokens. Images are (channels, h, w)."""
+    y: NDArray
+    """Classes 0..outputs-1 as int64 (one a row, or one a position of a sequence), or floats (rows, outputs)."""
+    rows: NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """The data that one run trains and is scored on."""
+
+    train: Split
+    """Its `rows` are ordered by client."""
+    offsets: NDArray[np.int64]
+    """Client i holds `train.rows[offsets[i]:offsets[i + 1]]`."""
+    shares: NDArray[np.float64]
+    """Each client's weight in the objective. They sum to 1, and an empty client's is 0."""
+    task: Task
+    """For `quadratic`, a row of `x` is (2, d): the diagonal a and the centre b of the loss sum(a (w - b)^2) / 2."""
+    outputs: int
+    test: Split | None = None
+    validation: Split | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.train.x.shape[1:]
+
+    @property
+    def samples(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def rows_of(self, client: int) -> NDArray[np.int64]:
+        return self.train.rows[self.offsets[client] : self.offsets[client + 1]]

@@ -1,0 +1,36 @@
+"""The record of one client's part in a contact."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Fate = Literal["arrived", "dropped", "cancelled"]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A job's declared size, which alone sets its duration, and how far it has come. Times are clock ticks."""
+
+    id: int
+    client: int
+    steps: int
+    """Gradient calls. Partial work lowers it."""
+    samples: int
+    """Samples read, over all steps."""
+    size_down: float
+    size_up: float
+    """Bytes to move."""
+    finish_by: int | None = None
+    """For partial work: the client does only the whole steps that it expects to deliver by then, and at least one."""
+
+    number: int = 0
+    """How many jobs this client had before; it keys the job's random draws."""
+    start: int = 0
+    download_end: int | None = None
+    compute_end: int | None = None
+    end: int | None = None
+    fate: Fate | None = None
+    bytes_down: float = 0.0
+    bytes_up: float = 0.0
+    """Bytes really moved; final once the job has a fate."""
+    energy: float | None = None
+    money: float | None = None
