@@ -1,0 +1,23 @@
+"""What the engine is asked to compute."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim_des.core.work import Work
+from fedsim_des.problems.instance import Instance
+
+
+@dataclass(slots=True)
+class Task:
+    """One client's piece of work. `(seed, client, number)` key its minibatches and its Dropout."""
+
+    instance: Instance
+    seed: int
+    client: int
+    number: int
+    """How many jobs the client has had before this one."""
+    work: Work
+    buffers: NDArray[np.float64] | None = None
+    """The model's buffers as sent, flattened."""

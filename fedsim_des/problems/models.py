@@ -1,0 +1,236 @@
+"""The models that a scenario can name. Built-in ones know their size without torch."""
+
+import copy
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from math import prod
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import field_validator
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.options import Component, Count, plain
+from fedsim_des.core.streams import stream
+from fedsim_des.core.usercode import locate, reference_to
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+Layer = tuple[Any, ...]
+"""The name of a class in `torch.nn`, and its arguments."""
+
+
+class Model(Component, family="model"):
+    """The model that clients train."""
+
+    tasks: ClassVar[tuple[str, ...]] = ("classification", "regression")
+    flat_input: ClassVar[bool] = False
+    """Whether each sample is flattened before the module sees it."""
+
+    def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
+        """The layers in order. Raises ValueError if the model cannot take such data."""
+        raise NotImplementedError
+
+    def build(self, input_shape: Shape, outputs: int) -> "nn.Module":
+        from torch import nn
+
+        return nn.Sequential(*(getattr(nn, name)(*arguments) for name, *arguments in self.layers(input_shape, outputs)))
+
+    def parameters(self, input_shape: Shape, outputs: int) -> int:
+        count = 0
+        for name, *arguments in self.layers(input_shape, outputs):
+            if name == "Linear":
+                inputs, units, *bias = arguments
+                count += units * (inputs + all(bias))
+            elif name == "Conv2d":
+                channels, filters, side = arguments[:3]
+                count += filters * (channels * side**2 + 1)
+        return count
+
+    @classmethod
+    def find(cls, kind: Any) -> Any:
+        code = super().find(kind)
+        if isinstance(kind, str) and not hasattr(code, "__qualname__"):  # An object does not know its own name.
+            source, _, name = kind.rpartition(":")
+            where = locate(source, getattr(kind, "folder", None)) if source.endswith(".py") else source
+            return UserModel(code=code, reference=f"{where}:{name}")
+        return code
+
+    @classmethod
+    def adopt(cls, code: Any, options: dict[str, Any]) -> "Any":
+        model = code if isinstance(code, UserModel) else UserModel(code=code, reference=reference_to(code))
+        return model.with_options(options)
+
+
+class _Affine(Model):
+    flat_input = True
+
+    bias: bool = True
+    """Whether there is an intercept."""
+
+    def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
+        return [("Linear", prod(input_shape), outputs, self.bias)]
+
+    def build(self, input_shape: Shape, outputs: int) -> "nn.Module":
+        (layer,) = super().build(input_shape, outputs).children()
+        for parameter in layer.parameters():
+            parameter.data.zero_()
+        return layer
+
+
+class Logistic(_Affine, kind="logistic"):
+    """Softmax regression: an `nn.Linear` on the flattened sample, starting at zero."""
+
+    tasks = ("classification",)
+
+
+class BinaryLogistic(_Affine, kind="binary_logistic"):
+    """Logistic regression for two classes: an `nn.Linear` with one output, the log-odds of class 1, from zero."""
+
+    tasks = ("classification",)
+
+    def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
+        if outputs != 2:
+            raise ValueError(f"it needs two classes, and the data has {outputs}; use 'logistic'")
+        return super().layers(input_shape, 1)
+
+
+class Linear(_Affine, kind="linear"):
+    """Least squares: an `nn.Linear` on the flattened sample, starting at zero."""
+
+    tasks = ("regression",)
+
+
+class MLP(Model, kind="mlp"):
+    """A fully connected network with ReLU between its layers."""
+
+    hidden: tuple[Count, ...] = (200, 200)
+    """The width of each hidden layer."""
+
+    @field_validator("hidden", mode="before")
+    @classmethod
+    def _one_layer(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, int) else value
+
+    def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
+        return _dense(prod(input_shape), *self.hidden, outputs)
+
+
+class LeNet5(Model, kind="lenet5"):
+    """LeNet-5 with ReLU and max pooling: 6 and 16 filters of 5x5, then 120 and 84 units. Pads images under 32x32."""
+
+    def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
+        padding = 2 if min(input_shape[1:], default=0) < 32 else 0
+        return _convolutional(input_shape, [(6, padding), (16, 0)], 120, 84, outputs)
+
+
+class CNN(Model, kind="cnn"):
+    """The network of the FedAvg paper: two padded 5x5 convolutions with ReLU and max pooling, then a hidden layer."""
+
+    channels: tuple[Count, ...] = (32, 64)
+    """The filters of each convolution."""
+    hidden: Count = 512
+    """The width of the hidden layer."""
+
+    def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
+        return _convolutional(input_shape, [(filters, 2) for filters in self.channels], self.hidden, outputs)
+
+
+def _dense(*widths: int) -> list[Layer]:
+    return [("Flatten",), *(layer for pair in pairwise(widths) for layer in [("Linear", *pair), ("ReLU",)])][:-1]
+
+
+def _convolutional(input_shape: Shape, stages: list[tuple[int, int]], *widths: int) -> list[Layer]:
+    if len(input_shape) != 3:
+        raise ValueError(f"it needs images of shape (channels, height, width), and a sample has shape {input_shape}")
+    channels, *sides = input_shape
+    layers: list[Layer] = []
+    for filters, padding in stages:
+        layers += [("Conv2d", channels, filters, 5, 1, padding), ("ReLU",), ("MaxPool2d", 2)]
+        channels, sides = filters, [(side + 2 * padding - 4) // 2 for side in sides]
+        if min(sides) < 1:
+            raise ValueError(f"images of {input_shape[1]}x{input_shape[2]} are too small for it")
+    return layers + _dense(channels * prod(sides), *widths)
+
+
+class UserModel(Model):
+    """The user's function of `(input_shape, outputs)`, `nn.Module` class or `nn.Module`."""
+
+    code: Any
+    """What makes the module. A module itself is copied, so that every seed starts from its weights."""
+    reference: str
+    """The name under which a scenario finds the code."""
+    options: dict[str, Any] = {}  # noqa: RUF012
+    """Further keyword arguments for the code."""
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        if not callable(self.code):
+            raise ValueError(f"{self.reference} must be an nn.Module, or a function or class that makes one")
+        model = self.model_copy(update={"options": options})
+        accepted = {} if model._is_module else inspect.signature(self.code).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+            for key in options.keys() - accepted.keys():
+                raise InputError(unknown(f"option of model {self.reference}:", key, accepted), (key,))
+        return model
+
+    @property
+    def _is_module(self) -> bool:
+        return hasattr(self.code, "state_dict") and not isinstance(self.code, type)
+
+    def build(self, input_shape: Shape, outputs: int) -> "nn.Module":
+        from torch import nn
+
+        if self._is_module:
+            return copy.deepcopy(self.code)
+        wanted = [
+            name
+            for name, parameter in inspect.signature(self.code).parameters.items()
+            if name not in self.options
+            and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+            and (parameter.default is parameter.empty or name in ("input_shape", "outputs"))
+        ]
+        facts = {"input_shape": input_shape, "outputs": outputs}
+        if facts.keys() >= set(wanted):
+            module = self.code(**{name: facts[name] for name in wanted}, **self.options)
+        else:
+            module = self.code(input_shape, outputs, **self.options)
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"it must return an nn.Module, and returned {type(module).__name__}")
+        return module
+
+    def __plain__(self) -> Any:
+        return {"kind": self.reference, **plain(self.options)} if self.options else self.reference
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Models initialise themselves from the global generators: seed those, and put them back afterwards."""
+    import torch
+
+    key = int(stream(seed, "model").integers(2**32))
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(key)
+            random.seed(key)
+            np.random.seed(key)  # noqa: NPY002
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+
+
+def trainable(module: "nn.Module") -> "dict[str, nn.Parameter]":
+    """What a vector holds, in its order. A tied parameter appears once."""
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def travelling_buffers(module: "nn.Module") -> "dict[str, Tensor]":
+    """The buffers that are sent and averaged: those in the state_dict, except masks that hold infinities."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved and buffer.isfinite().all()}
