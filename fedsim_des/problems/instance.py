@@ -1,7 +1,8 @@
 """One seed's data, dealt to the clients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,17 @@ class Instance:
     outputs: int
     test: Split | None = None
     validation: Split | None = None
+    class_names: Sequence[Any] | None = None
+    """The label, as the data writes it, of each class."""
+    client_names: Sequence[Any] | None = None
+    """Under the `natural` partition, the data's name for each client."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its arrays take, including those that it shares with other seeds."""
+        splits = filter(None, (self.train, self.test, self.validation))
+        arrays = [self.offsets, self.shares, *(array for s in splits for array in (s.x, s.y, s.rows))]
+        return sum({id(array): array.nbytes for array in arrays}.values())
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -1,0 +1,65 @@
+"""A whole data set: as a reader finds it, and as the engine can use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim_des.problems.instance import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Samples, their labels and, where the data says, their clients."""
+
+    x: Any
+    """An array; in a `Raw`, perhaps a SciPy sparse matrix."""
+    y: NDArray
+    client: NDArray | None = None
+
+    def __getitem__(self, index: NDArray) -> "Rows":
+        return Rows(self.x[index], self.y[index], None if self.client is None else self.client[index])
+
+
+@dataclass(frozen=True, eq=False)
+class Raw:
+    """What a reader found, in the file's own types, labels and client names."""
+
+    train: Rows
+    test: Rows | None = None
+    client_names: Sequence[Any] | None = None
+    """If given, each `client` is already a position in it, or -1."""
+    vocabulary: Sequence[str] | None = None
+    """If given, `x` and `y` are both positions in it."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the model asks of the data."""
+
+    dtype: str = "float32"
+    task: Task | None = None
+    tokens: bool = False
+    """Integer inputs stay integers."""
+    images: bool = False
+    """Samples become (channels, height, width) if they can."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Arrays in the form that `Split` describes. A `client` is a position in `client_names`, or -1 for a stranger."""
+
+    train: Rows
+    task: Task
+    outputs: int
+    test: Rows | None = None
+    validation: Rows | None = None
+    client_names: Sequence[Any] | None = None
+    class_names: Sequence[Any] | None = None
+
+    @property
+    def classes(self) -> NDArray[np.int64] | None:
+        """The class of each training row, if a row has just one."""
+        return self.train.y if self.task == "classification" and self.train.y.ndim == 1 else None

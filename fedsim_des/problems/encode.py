@@ -1,0 +1,159 @@
+"""From what a reader found to arrays that a model can take: one set of rules for every format."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.problems.dataset import Dataset, Needs, Raw, Rows
+from fedsim_des.problems.instance import Task
+from fedsim_des.problems.memory import require_memory
+
+MOST_TOKENS = 10**7
+
+
+def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[int, ...] | None) -> Dataset:
+    """Check `raw`, keep the given `classes`, and number the labels and clients from 0."""
+    found = {"training": raw.train} | ({"test": raw.test} if raw.test is not None and raw.test.y.size else {})
+    parts = [_checked(rows, name, raw.train) for name, rows in found.items()]
+    client_names = raw.client_names
+    if client_names is None and raw.train.client is not None:
+        client_names = _distinct(raw.train.client)
+        parts = [p if p.client is None else replace(p, client=_positions(p.client, client_names)) for p in parts]
+    if classes:
+        parts = _only(classes, parts)
+    task = needs.task or _guess_task(parts[0].y)
+    tokens = raw.vocabulary is not None or (needs.tokens and _are_tokens(parts[0].x))
+    if task == "regression":
+        labels, class_names = [_targets(part.y, needs.dtype) for part in parts], None
+    else:
+        labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
+    train, *test = (
+        Rows(_shaped(_inputs(part.x, "int64" if tokens else needs.dtype), shape, needs.images), y, part.client)
+        for part, y in zip(parts, labels, strict=True)
+    )
+    outputs = labels[0].shape[1] if class_names is None else len(class_names)
+    return Dataset(train, task, outputs, *test, client_names=client_names, class_names=class_names)
+
+
+def _checked(rows: Rows, name: str, train: Rows) -> Rows:
+    x, y = rows.x, rows.y
+    if not x.ndim or not y.ndim or not x.shape[0] or 0 in x.shape[1:]:
+        raise InputError(f"the {name} data has no rows, or no features: x has shape {x.shape} and y {y.shape}")
+    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufUS":
+        raise InputError(f"x must hold real numbers, and y numbers or text; the {name} data has {x.dtype}, {y.dtype}")
+    if x.shape[0] != len(y):
+        raise InputError(f"the {name} data has {x.shape[0]:,} rows of x but {len(y):,} of y")
+    if x.shape[1:] != train.x.shape[1:] or y.shape[1:] != train.y.shape[1:]:
+        raise InputError(
+            f"a test row has x {x.shape[1:]} and y {y.shape[1:]}, "
+            f"but a training row has x {train.x.shape[1:]} and y {train.y.shape[1:]}"
+        )
+    if rows.client is not None and rows.client.shape != y.shape[:1]:
+        raise InputError(f"the {name} data has {len(y):,} rows, but its clients have shape {rows.client.shape}")
+    for array, values in {"x": x, "y": y, "client": rows.client}.items():
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and not np.isfinite(values).all():
+            row, *column = np.argwhere(~np.isfinite(values))[0]
+            at = f"row {row}" + (f", column {', '.join(map(str, column))}" if column else "")
+            raise InputError(f"the {name} {array} has {values[row, *column]} at {at} (counted from 0)")
+    return Rows(x, y[:, 0] if y.shape[1:] == (1,) else y, rows.client)
+
+
+def _distinct(values: NDArray) -> list[Any]:
+    """In the order that people expect: numbers by value, and 'site 2' before 'site 10'."""
+    names = np.unique(values).tolist() if values.dtype.kind != "S" else np.unique(values).astype(str).tolist()
+    if values.dtype.kind in "US":
+        names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    return names
+
+
+def _positions(values: NDArray, names: Sequence[Any]) -> NDArray[np.int64]:
+    distinct, inverse = np.unique(values, return_inverse=True)
+    position = {name: i for i, name in enumerate(names)}
+    distinct = distinct.astype(str) if distinct.dtype.kind == "S" else distinct
+    return np.array([position.get(name, -1) for name in distinct.tolist()], dtype=np.int64)[inverse]
+
+
+def _only(classes: Sequence[Any], parts: list[Rows]) -> list[Rows]:
+    if parts[0].y.ndim > 1:
+        raise InputError("classes can be chosen only where each row has one label", ("classes",))
+    present = _distinct(parts[0].y)
+    wanted = [str(name) for name in classes] if isinstance(present[0], str) else classes
+    if absent := [name for name in wanted if name not in present]:
+        raise InputError(unknown("class", absent[0], map(str, present[:200])), ("classes",))
+    kept = (part[np.flatnonzero(_positions(part.y, wanted) >= 0)] for part in parts)
+    return [part for part in kept if len(part.y)]
+
+
+def _guess_task(y: NDArray) -> Task:
+    if y.dtype.kind == "f":
+        return "regression"
+    if y.ndim == 1 and y.dtype.kind in "iu" and (distinct := len(np.unique(y))) > max(100, len(y) / 2):
+        raise InputError(
+            f"the labels are whole numbers, with {distinct:,} different values in {len(y):,} rows. "
+            "Say which they are with 'task: regression' or 'task: classification'"
+        )
+    return "classification"
+
+
+def _are_tokens(x: Any) -> bool:
+    return x.dtype.kind in "iu" and x.dtype != np.uint8
+
+
+def _targets(y: NDArray, dtype: str) -> NDArray:
+    if y.dtype.kind in "US":
+        raise InputError(f"regression needs numbers as labels, but these are text, such as '{y.flat[0]}'")
+    return np.ascontiguousarray(y.reshape(len(y), -1), dtype=dtype)
+
+
+def _classes(labels: list[NDArray], tokens: bool, vocabulary: Sequence[str] | None) -> tuple[list[NDArray], Sequence]:
+    """Class numbers for each array of labels, and the label that each number stands for."""
+    if len({y.dtype.kind in "US" for y in labels}) > 1:
+        raise InputError("the training and the test labels must both be text, or both be numbers")
+    every = np.concatenate(labels)
+    if every.dtype.kind == "f":
+        if len(fractional := every[every % 1 != 0]):
+            raise InputError(
+                f"classes must be whole numbers or text, but one label is {fractional[0]:g}. "
+                "For regression, use the model linear, or mlp"
+            )
+        every = every.astype(np.int64)
+    if (tokens or every.ndim > 1) and every.dtype.kind in "iu" and every.min() >= 0:
+        # Labels that are tokens must keep the numbers that they have as inputs.
+        if every.max() >= MOST_TOKENS:
+            raise InputError(f"a label is {every.max():,}; tokens must be below {MOST_TOKENS:,}")
+        return [y.astype(np.int64) for y in labels], vocabulary or range(int(every.max()) + 1)
+    names = _distinct(every)
+    if len(names) < 2:
+        raise InputError(f"every label is {names[0]!r}; classification needs two classes or more")
+    return [_positions(y, names) for y in labels], names
+
+
+def _inputs(x: Any, dtype: str) -> NDArray:
+    size = math.prod(x.shape)
+    what = f"{x.shape[0]:,} rows of {size // x.shape[0]:,} {dtype} features"
+    require_memory(size * np.dtype(dtype).itemsize, what, "Use fewer rows, 'classes' or features, or 'dtype: float32'")
+    if x.dtype == np.uint8 and x.ndim > 2:
+        return np.divide(x, 255, dtype=dtype, order="C")
+    with np.errstate(over="raise"):
+        try:
+            return np.ascontiguousarray(x, dtype=dtype) if isinstance(x, np.ndarray) else x.astype(dtype).toarray()
+        except FloatingPointError:
+            raise InputError(f"a feature is too large for {dtype}; set 'dtype: float64'") from None
+
+
+def _shaped(x: NDArray, shape: tuple[int, ...] | None, images: bool) -> NDArray:
+    own = x.shape[1:]
+    if shape and math.prod(shape) != math.prod(own):
+        raise InputError(f"a sample has {math.prod(own):,} values, which do not fill {list(shape)}", ("shape",))
+    if images and not shape:
+        if len(own) == 3 and own[2] in (1, 3) and own[0] > 4:
+            return np.ascontiguousarray(np.moveaxis(x, 3, 1))
+        side = math.isqrt(math.prod(own))
+        shape = (1, *own) if len(own) == 2 else (1, side, side) if own == (side * side,) else None
+    return x.reshape(len(x), *(shape or own or (1,)))

@@ -1,0 +1,146 @@
+"""What every source of data offers, and the per-process cache of those that are read."""
+
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from lzma import LZMAError
+from pathlib import Path
+from tarfile import TarError
+from typing import Annotated, Any, ClassVar, Literal, Self
+from zipfile import BadZipFile
+from zlib import error as ZlibError
+
+from pydantic import BeforeValidator, Field, PrivateAttr
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import Component, Count
+from fedsim_des.problems.dataset import Dataset, Needs, Raw
+from fedsim_des.problems.encode import encode
+
+CACHED_SETS = 2
+_cache: dict[Hashable, tuple["Stored", Dataset]] = {}
+
+
+class DataSource(Component, family="data"):
+    """Where the samples come from."""
+
+    default_test_fraction: ClassVar[float] = 0.0
+    """The share of rows to test on when neither the data nor the scenario says."""
+
+    def files(self) -> list[Path]:
+        """The files that the data is read from, downloaded first if need be."""
+        return []
+
+    def preloaded(self) -> Self:
+        """An equivalent source that touches no file, for workers that cannot see ours."""
+        return self
+
+    @classmethod
+    def adopt(cls, code: Any, options: dict[str, Any]) -> Any:
+        from fedsim_des.problems.sources.own import OwnData
+
+        return OwnData.wrap(code, options)
+
+    @contextmanager
+    def located_errors(self) -> Iterator[None]:
+        """Give errors their place in the scenario. A reader names one of its options, or none for its `path`."""
+        try:
+            yield
+        except InputError as error:
+            if error.key[:1] != ("problem",):
+                error.key = ("problem", "data", *(error.key or (("path",) if getattr(self, "path", None) else ())))
+            raise
+
+
+class Generated(DataSource):
+    """Data that each seed draws afresh, for any number of clients."""
+
+    def generate(self, clients: int, seed: int, dtype: str, test: float, validation: float) -> Dataset:
+        """`test` and `validation` are the rows to draw for each training row."""
+        raise NotImplementedError
+
+
+def _label_range(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d{1,6})\s*\.\.\s*(\d{1,6})", value.strip())):
+        raise ValueError("expected a list of labels, or a range such as 36..61")
+    return tuple(range(int(match[1]), int(match[2]) + 1))
+
+
+Labels = Annotated[
+    tuple[int | str, ...], Field(min_length=2), BeforeValidator(_label_range, json_schema_input_type=list | str)
+]
+
+
+class Stored(DataSource):
+    """Data that is read once, and shared by all seeds. A subclass gives `read` and `paths`."""
+
+    samples: Count | None = None
+    """Train on this many rows, drawn by each seed from every class, or every named client, in proportion."""
+    classes: Labels | None = None
+    """Keep only the rows with these labels, as the data writes them: a list, or a range such as `36..61`."""
+    task: Literal["classification", "regression"] | None = None
+    """By default, what the model is for; or else classification for text and whole numbers, regression for floats."""
+    shape: tuple[Count, ...] | None = None
+    """Reshape each sample, such as `[1, 28, 28]`."""
+    standardize: bool = False
+    """Scale each feature, or each channel of an image, to mean 0 and variance 1, by the training rows alone."""
+
+    _carried: tuple[Hashable, Raw] | None = PrivateAttr(default=None)
+
+    def for_run(self, clients: int | None, seed: int) -> "Stored | None":
+        """The source that a run reads. Without `clients`: one that can tell their number, if there is one."""
+        return self
+
+    def read(self) -> Raw:
+        """Read the data. Every InputError names its file."""
+        raise NotImplementedError
+
+    def paths(self) -> list[Path]:
+        """The files that `read` opens."""
+        return []
+
+    def files(self) -> list[Path]:
+        with self.located_errors():
+            return [] if self._carried else self.paths()
+
+    def preloaded(self) -> Self:
+        copy = self.model_copy()
+        with self.located_errors():
+            copy._carried = self._carried or (self._identity(), self.read())
+        return copy
+
+    def dataset(self, needs: Needs) -> Dataset:
+        """The data as a model with these needs takes it. The arrays are shared: do not write to them."""
+        needs = replace(needs, task=self.task or needs.task)
+        with self.located_errors():
+            key = (self._carried[0] if self._carried else self._identity(), needs)
+            if not (entry := _cache.pop(key, None)):
+                while len(_cache) >= CACHED_SETS:
+                    del _cache[next(iter(_cache))]
+                entry = (
+                    self,
+                    encode(self._carried[1] if self._carried else self.read(), needs, self.classes, self.shape),
+                )
+            _cache[key] = entry
+        return entry[1]
+
+    def _identity(self) -> Hashable:
+        """Changes whenever `read` could give something else."""
+        options = [item for item in self if item[0] not in ("samples", "standardize")]
+        stats = [(path, path.stat()) for path in self.paths()]
+        return type(self), repr(options), *((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)
+
+
+@contextmanager
+def reading(path: Path, format_name: str, option: str | None = None) -> Iterator[None]:
+    """Turn whatever a library raises on a damaged file into an error that names the file."""
+    try:
+        yield
+    except (OSError, EOFError, ValueError, RecursionError, BadZipFile, TarError, LZMAError, ZlibError) as error:
+        if isinstance(error, InputError):
+            error.key = error.key or ((option,) if option else ())
+            raise
+        raise InputError(f"cannot read {path} as {format_name}: {error}", (option,) if option else ()) from error
