@@ -1,0 +1,194 @@
+"""Random values of a fleet's keys."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.options import Component
+from fedsim_des.core.units import Positive
+from fedsim_des.world.draws import Site, fold, normal_quantile, uniform
+from fedsim_des.world.levels import Level, unit_of
+
+_GRID = (np.arange(8192) + 0.5) / 8192
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A key's value for each client of a group."""
+
+    typical: np.ndarray
+    """The value itself; or, if each job draws its own, the one that gives the mean duration."""
+    per_job: Callable[[int, int], float] | None = None
+    """The value for a client's index in its group and a job's number."""
+
+
+class Distribution(Component, family="distribution"):
+    """A random value. A subclass defines `quantile`, and annotates the parameters that carry a unit as `Level`."""
+
+    per: Literal["client", "job"] = "client"
+    """Draw once for each `client`, or afresh for each `job`."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """`{kind: gamma, a: 2}` is short for `{kind: scipy, name: gamma, shapes: {a: 2}}`."""
+        options = dict(value) if isinstance(value, Mapping) else {"kind": value}
+        name = options.pop("kind", None)
+        if not isinstance(name, str) or name.lower() in cls.kinds:
+            return value
+        name = name.lower().removeprefix("scipy.stats").lstrip(":.")
+        if ":" in name or _scipy_family(name) is None:
+            return value
+        shared = {key: options.pop(key) for key in ("loc", "scale", "per") if key in options}
+        return {"kind": "scipy", "name": name, "shapes": options, **shared}
+
+    @property
+    def unit(self) -> str:
+        return unit_of(self)
+
+    def quantile(self, u: float) -> float:
+        """The value below which lies the share `u` of all draws."""
+        raise NotImplementedError
+
+    def quantiles(self, u: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(self.quantile, u.tolist()), float, len(u))
+
+    def notes(self) -> list[str]:
+        """What the user should know about the files that this reads."""
+        return []
+
+    def draw(self, site: Site, divides: bool) -> Drawn:
+        """The values of a group's clients. `divides` says that durations fall as the value rises."""
+        values = self.quantiles(site.uniforms() if self.per == "client" else _GRID)
+        if not (values >= 0).all():
+            raise InputError("this distribution drew a value that is negative or not a number")
+        if self.per == "client":
+            return Drawn(values)
+        with np.errstate(divide="ignore"):
+            typical = 1 / np.mean(1 / values) if divides else values.mean()
+        key, first, quantile = site.run_key(), site.first, self.quantile
+        return Drawn(
+            np.broadcast_to(typical, site.count),
+            lambda index, number: quantile(uniform(fold(key, first + index), number)),
+        )
+
+
+class Exponential(Distribution, kind="exponential"):
+    """The exponential distribution."""
+
+    mean: Level
+    """Its mean."""
+
+    def quantile(self, u: float) -> float:
+        return -self.mean * math.log1p(-u)
+
+
+class Uniform(Distribution, kind="uniform"):
+    """Every value between two bounds is as likely."""
+
+    low: Level
+    """The least value."""
+    high: Level
+    """The greatest value."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.high < self.low:
+            raise InputError("must not be less than 'low'", ("high",))
+        return self
+
+    def quantile(self, u: float) -> float:
+        return self.low + (self.high - self.low) * u
+
+
+class Lognormal(Distribution, kind="lognormal"):
+    """A value whose logarithm is normal."""
+
+    median: Level
+    """Half of all draws lie below it."""
+    sigma: float = Field(1, ge=0, le=20)
+    """The standard deviation of the natural logarithm."""
+
+    def quantile(self, u: float) -> float:
+        return self.median * math.exp(self.sigma * normal_quantile(u))
+
+
+class Pareto(Distribution, kind="pareto"):
+    """A heavy tail: the chance of exceeding x is `(scale / x) ** shape`."""
+
+    scale: Level
+    """The least value."""
+    shape: float = Field(2, ge=0.1)
+    """The tail's exponent. At 1 or below, the mean is infinite."""
+
+    def quantile(self, u: float) -> float:
+        return self.scale * (1 - u) ** (-1 / self.shape)
+
+
+class Empirical(Distribution, kind="empirical"):
+    """One of a list of values, each as likely."""
+
+    values: tuple[Level, ...] = Field(min_length=1)
+    """The values. Repeat one to make it more likely."""
+
+    def quantile(self, u: float) -> float:
+        return self.values[int(u * len(self.values))]
+
+
+class SciPy(Distribution, kind="scipy"):
+    """Any distribution of `scipy.stats`, given that it is not negative. In short: `{kind: gamma, a: 2, scale: 1s}`."""
+
+    name: str
+    """Its name in `scipy.stats`."""
+    shapes: dict[str, float] = Field(default_factory=dict)
+    """Its shape parameters, under SciPy's names."""
+    loc: Level = 0
+    """Added to each draw, after `scale`."""
+    scale: Annotated[Level, Positive] = 1
+    """Multiplies each draw, and gives it its unit."""
+
+    @model_validator(mode="after")
+    def _exists(self) -> Self:
+        family = _scipy_family(self.name)
+        if family is None:
+            raise InputError(f"scipy.stats has no distribution '{self.name}'", ("name",))
+        shapes = (family.shapes or "").replace(",", " ").split()
+        for name in sorted(self.shapes.keys() - set(shapes)):
+            raise InputError(unknown(f"option of {self.name}:", name, [*shapes, "loc", "scale", "per"]), (name,))
+        if missing := [name for name in shapes if name not in self.shapes]:
+            raise ValueError(f"{self.name} needs {', '.join(missing)}")
+        negative = self._frozen()[1]
+        if math.isnan(negative):
+            raise ValueError(f"scipy.stats.{self.name} is not defined for these parameters")
+        if negative > 0.5:
+            raise ValueError("most of this distribution is negative")
+        return self
+
+    def _frozen(self) -> tuple[Any, float]:
+        return _freeze(self.name, tuple(self.shapes.items()), -self.loc / self.scale)
+
+    def quantile(self, u: float) -> float:
+        return float(self.quantiles(np.asarray(u)))
+
+    def quantiles(self, u: np.ndarray) -> np.ndarray:
+        frozen, negative = self._frozen()
+        return np.maximum(self.loc + self.scale * frozen.ppf(negative + u * (1 - negative)), 0)
+
+
+def _scipy_family(name: str) -> Any:
+    from scipy import stats
+
+    family = getattr(stats, name, None)
+    return family if isinstance(family, stats.rv_continuous | stats.rv_discrete) else None
+
+
+@cache
+def _freeze(name: str, shapes: tuple[tuple[str, float], ...], zero: float) -> tuple[Any, float]:
+    """The standard form of a distribution, and its mass below `zero`."""
+    frozen = _scipy_family(name)(**dict(shapes))
+    return frozen, float(frozen.cdf(zero - 1e-12))

@@ -1,0 +1,201 @@
+"""A fleet's instance: the clients that one seed draws from the scenario's groups."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.units import parse_quantity
+from fedsim_des.world.distributions import Distribution, Drawn
+from fedsim_des.world.draws import Site
+from fedsim_des.world.groups import Alone, FleetSpec, Group, Server
+from fedsim_des.world.levels import Key
+from fedsim_des.world.profiles import Profile
+from fedsim_des.world.values import Value, draw, unit
+
+__all__ = ["Fleet", "FleetSpec", "Group", "Server", "check_fleet"]
+
+LINKS = ("download", "upload")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The clients of one group."""
+
+    group: Group
+    name: str
+    first: int
+    count: int
+    seed: int
+
+    def site(self, purpose: str, run_seed: int | None = None) -> Site:
+        return Site(purpose, self.first, self.count, self.seed, self.seed if run_seed is None else run_seed)
+
+    def divides(self, name: str) -> bool:
+        """Whether a larger value of this key makes a job shorter."""
+        return name == "speed" or (name in LINKS and self.group.is_rate(name))
+
+    def base(self, name: str, value: Value | Profile, run_seed: int | None = None) -> Drawn:
+        """A key's values, before any profile multiplies them."""
+        if isinstance(value, Profile):
+            value = parse_quantity(1, "", bare="") if value.base is None else value.base
+        return draw(value, self.site(name, run_seed), self.divides(name))
+
+    def typical(self, name: str, value: Value | Profile) -> np.ndarray:
+        """A key's typical values, with those of its profile."""
+        base = self.base(name, value).typical
+        if not isinstance(value, Profile):
+            return base
+        means = value.means(self.site(f"{name} profile"))
+        return base * means if self.divides(name) else _ratio(base, means)
+
+    def column(self, name: str) -> str:
+        """A key's column in the `clients` table, which tells its unit."""
+        if name == "compute":
+            return name + {"s/step": "_per_step", "s/sample": "_per_sample"}.get(unit(self.group.compute), "")
+        return f"{name}_rate" if name in LINKS and self.group.is_rate(name) else name
+
+
+class Fleet:
+    """The clients that one seed draws. It never changes, so the runs of all methods share it."""
+
+    def __init__(self, groups: tuple[Group, ...], clients: int, seed: int) -> None:
+        self.clients = clients
+        self.parts: list[Part] = []
+        self.notes: list[str] = []
+        """What the user should know, such as the records of a trace that were left out."""
+        self._typical: list[dict[str, np.ndarray]] = []
+        counts = _counts(groups, clients)
+        for index, (group, first) in enumerate(zip(groups, accumulate(counts, initial=0), strict=False)):
+            name = group.name or ("all" if len(groups) == 1 else f"group{index}")
+            if counts[index]:
+                self._add(Part(group, name, first, counts[index], seed), _key(groups, index))
+            else:
+                self.notes.append(f"group '{name}' has no clients")
+        self.notes = list(dict.fromkeys(self.notes))
+        present = [part.group for part in self.parts]
+        self.has_power = any(group.power for group in present)
+        self.has_price = any(group.price for group in present)
+        self.can_lose_jobs = any(group.dropout or group.availability for group in present)
+        self.takes_time = bool(self.nominal_times(1, 1, 1, 1, 1).any())
+        self.needs_payload = any(group.is_rate(link) for group in present for link in LINKS) or any(
+            np.any(typical.get("price_per_byte", 0)) for typical in self._typical
+        )
+
+    def _add(self, part: Part, key: Key) -> None:
+        typical = {}
+        for path, value in part.group.values().items():
+            with _at(*key, *path):
+                typical["_".join(path)] = part.typical("_".join(path), value)
+                self.notes += value.notes() if isinstance(value, Profile | Distribution) else []
+        if availability := part.group.availability:
+            with _at(*key, "availability"):
+                self.notes += availability.notes()
+        self.parts.append(part)
+        self._typical.append(typical)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Each client's group and typical values, in seconds, bytes and watts; NaN where a group has no such value."""
+        names = np.array([part.name for part in self.parts], object)
+        columns = {"group": np.repeat(names, [part.count for part in self.parts])}
+        for part, typical in zip(self.parts, self._typical, strict=True):
+            for name, values in typical.items():
+                column = columns.setdefault(part.column(name), np.full(self.clients, np.nan))
+                column[part.first : part.first + part.count] = values
+        return columns
+
+    def nominal_times(self, *job: ArrayLike) -> np.ndarray:
+        """Each client's mean seconds for a job of `steps, samples, size_down, size_up, payload`, with links to itself."""
+        return np.concatenate([sum(phases.values()) for _, phases, _ in self._nominal(*job)])
+
+    def nominal_energy(self, *job: ArrayLike) -> np.ndarray:
+        """Each client's joules for such a job."""
+        return np.concatenate(
+            [
+                sum(_product(typical.get(f"power_{phase}", 0), time) for phase, time in phases.items())
+                for typical, phases, _ in self._nominal(*job)
+            ]
+        )
+
+    def nominal_money(self, *job: ArrayLike) -> np.ndarray:
+        """Each client's price for such a job."""
+        return np.concatenate(
+            [
+                typical.get("price_per_byte", 0) * size
+                + _product(typical.get("price_per_second", 0), sum(phases.values()))
+                for typical, phases, size in self._nominal(*job)
+            ]
+        )
+
+    def _nominal(self, *job: ArrayLike) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any], np.ndarray]]:
+        for part, typical in zip(self.parts, self._typical, strict=True):
+            own = slice(part.first, part.first + part.count)
+            steps, samples, down, up, payload = (np.broadcast_to(each, self.clients)[own] for each in job)
+            units = {"s/step": steps, "s/sample": samples}.get(unit(part.group.compute), 1)
+            slow = part.group.stragglers
+            stretch = 1 + slow.probability * (slow.slowdown - 1) if slow else 1
+            phases = {"compute": _ratio(typical["compute"] * units * stretch, typical["speed"])}
+            for link, size in zip(LINKS, (down, up), strict=True):
+                rate = part.group.is_rate(link)
+                moving = _ratio(size, typical[link]) if rate else _product(size / payload, typical[link])
+                phases[link] = typical["latency"] + moving
+            yield typical, phases, down + up
+
+
+def check_fleet(groups: tuple[Group, ...], clients: int) -> None:
+    """Raise `InputError` if the groups do not fit the number of clients, or a file of theirs cannot be read."""
+    Fleet(groups, clients, seed=0)
+
+
+def _ratio(work: Any, rate: Any) -> np.ndarray:
+    """No work takes no time, even at a rate of zero."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(work == 0, 0.0, work / rate)
+
+
+def _product(factor: Any, time: np.ndarray) -> np.ndarray:
+    """A factor of zero gives zero, even for an endless time."""
+    return np.where(factor == 0, 0.0, time) * factor
+
+
+@contextmanager
+def _at(*key: str | int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error), (*key, *error.key)) from error
+
+
+def _key(groups: tuple[Group, ...], index: int) -> Key:
+    return ("fleet",) if isinstance(groups, Alone) else ("fleet", index)
+
+
+def _counts(groups: tuple[Group, ...], clients: int) -> list[int]:
+    for index, group in enumerate(groups):
+        if group.name is not None and group.name in (earlier.name for earlier in groups[:index]):
+            raise InputError(f"two groups are named '{group.name}'", (*_key(groups, index), "name"))
+    sizes = [group.count or (group.share or 0) * clients for group in groups]
+    open_ended = [index for index, group in enumerate(groups) if group.count is None and group.share is None]
+    if len(open_ended) > 1:
+        raise InputError("needs a 'count' or a 'share': only one group can take the rest", _key(groups, open_ended[1]))
+    rest = clients - sum(sizes)
+    if open_ended and rest > 0:
+        sizes[open_ended[0]] = rest
+    elif abs(rest) > min(0.49, 0.005 * clients):
+        last = max(index for index in range(len(groups)) if index not in open_ended)
+        raise InputError(
+            f"the groups' counts and shares come to {sum(sizes):g} clients, but the scenario has {clients}",
+            (*_key(groups, last), "share" if groups[last].count is None else "count"),
+        )
+    counts = [int(size + 1e-9) for size in sizes]
+    by_remainder = sorted(
+        range(len(sizes)), key=lambda index: (groups[index].count is not None, counts[index] - sizes[index])
+    )
+    for index in by_remainder[: clients - sum(counts)]:
+        counts[index] += 1
+    return counts

@@ -1,0 +1,177 @@
+"""A job on its way through its five stages: latency, download, compute, latency, upload."""
+
+import math
+from collections.abc import Sequence
+
+from fedsim_des.core.units import NS
+from fedsim_des.world.curves import NEVER, Curve
+from fedsim_des.world.job import Fate, Job
+from fedsim_des.world.link import BYTE, SharedLink
+
+DOWNLOAD, COMPUTE, UPLOAD, STAGES = 1, 2, 4, 5
+
+
+class Flight:
+    """All that a job's process knows.
+
+    A stage that shares no link depends on no other job, so its end is worked out ahead, by integrating over its
+    curve. Nothing of that reaches the job's record before its time.
+    """
+
+    curves: Sequence[Curve | None] = (None,) * STAGES
+    death = NEVER
+    """When its client fails or goes offline."""
+    doomed = False
+    """Whether it dies when it has done `fraction` of the last of its `stages`."""
+    stages, fraction = STAGES, 1.0
+    steps: int | None = None
+    """What partial work cuts it to."""
+    left: int | None = None
+    """What remained of its transfer when it was last off the shared link."""
+    power: Sequence[float] | None = None
+    price: Sequence[float] | None = None
+
+    def __init__(self, job: Job, work: list[float], links: Sequence[SharedLink | None]) -> None:
+        self.job, self.links = job, links
+        self.work = work
+        """The ticks that each stage takes where its curve is 1."""
+        self.marks = [job.start]
+        """The start, and the end of each stage as far as that is known."""
+
+    def plan(self, steady: bool = False) -> None:
+        """Extend the marks up to the next transfer on a shared link. `steady` promises no curve and no such link."""
+        marks, time = self.marks, self.marks[-1]
+        if steady and not self.doomed and self.job.finish_by is None and sum(self.work) < NEVER:
+            latency, down, compute, _, up = map(round, self.work)
+            loaded = time + latency + down
+            computed = loaded + compute
+            marks += time + latency, loaded, computed, computed + latency, computed + latency + up
+            return
+        for stage in range(len(marks) - 1, self.stages):
+            if time >= NEVER:
+                return
+            if stage == COMPUTE and self.job.finish_by is not None:
+                self._cut_steps(time, self.job.finish_by)
+            if self.shares(stage):
+                return
+            time = self._finish(stage, time, self.work[stage] * self._part(stage) if self._part(stage) else 0)
+            marks.append(time)
+
+    def shares(self, stage: int) -> bool:
+        """Whether a stage has bytes to move over a shared link."""
+        return self.links[stage] is not None and self.amount(stage) > 0 and self.work[stage] < math.inf
+
+    def amount(self, stage: int) -> int:
+        """What a transfer moves, in the shared link's units."""
+        return round(self._size(stage) * self._part(stage) * 10**6) * (BYTE // 10**6)
+
+    def rate(self, stage: int, time: int) -> tuple[float, int]:
+        """The bytes a second that the client's own link allows at `time`, and until when."""
+        if not self.work[stage]:
+            return math.inf, NEVER
+        value, until = curve.segment(time) if (curve := self.curves[stage]) else (1, NEVER)
+        return self._size(stage) * NS / self.work[stage] * value, until
+
+    def nominal(self, stage: int, time: int | None = None) -> float:
+        """The ticks that a stage takes with the server to itself, at its typical rate or at the rate at `time`."""
+        ticks, curve, link = self.work[stage], self.curves[stage], self.links[stage]
+        if curve and ticks:
+            value = curve.mean if time is None else curve.segment(time)[0]
+            ticks = ticks / value if value else math.inf
+        return max(ticks, self._size(stage) / link.capacity * NS) if link else ticks
+
+    def _size(self, stage: int) -> float:
+        return self.job.size_down if stage == DOWNLOAD else self.job.size_up
+
+    def _part(self, stage: int) -> float:
+        return self.fraction if stage == self.stages - 1 else 1.0
+
+    def _finish(self, stage: int, start: int, work: float) -> int:
+        curve = self.curves[stage]
+        if curve and 0 < work < math.inf:
+            return curve.finish(start, work)
+        return start + round(min(work, NEVER))
+
+    def _cut_steps(self, start: int, finish_by: int) -> None:
+        """Before each step, the client asks if it could still deliver in time, were its present rates to last."""
+        steps, work = self.job.steps, self.work[COMPUTE]
+        if steps <= 1 or not work:
+            return
+
+        def expected(stage: int, time: int, share: float = 1) -> int:
+            return round(min(self.nominal(stage, time) * share, NEVER))
+
+        def spare(time: int) -> int:
+            return finish_by - time - expected(UPLOAD - 1, time) - expected(UPLOAD, time)
+
+        if self.curves[COMPUTE] or self.curves[UPLOAD]:
+            done = 1
+            while done < steps:
+                time = self._finish(COMPUTE, start, work * (done / steps))
+                if time >= finish_by or expected(COMPUTE, time, 1 / steps) > spare(time):
+                    break
+                done += 1
+        else:
+            done = min(steps, max(1, math.floor((spare(start) + 0.49) / work * steps)))
+        self.steps, self.work[COMPUTE] = done, work * (done / steps)
+
+    def unsent(self) -> int | None:
+        """What remains of the transfer in hand on a shared link; None if it has not begun."""
+        stage = len(self.marks) - 1
+        link = self.links[stage] if stage < self.stages else None
+        left = link.left(self.job.id) if link else None
+        return self.left if left is None else left
+
+    def _moved(self, stage: int, time: int) -> float:
+        marks, size = self.marks, self._size(stage)
+        if stage >= min(len(marks), self.stages) or time < marks[stage]:
+            return 0.0
+        if stage == len(marks) - 1:
+            left = self.unsent()
+            return 0.0 if left is None else (self.amount(stage) - left) / BYTE
+        if marks[stage + 1] <= time:
+            return size * self._part(stage)
+        curve = self.curves[stage]
+        done = curve.work(marks[stage], time) if curve else time - marks[stage]
+        return size * min(done / self.work[stage], 1)
+
+    def _reached(self, mark: int, time: int) -> int | None:
+        """A mark that the job has truly passed by `time`."""
+        passed = mark < len(self.marks) and self.marks[mark] <= time and not (self.doomed and mark == self.stages)
+        return self.marks[mark] if passed else None
+
+    def usage(self, time: int) -> tuple[float, float, float]:
+        """Its bytes, joules and money up to `time`."""
+        job = self.job
+        if job.fate:
+            return job.bytes_down + job.bytes_up, job.energy or 0.0, job.money or 0.0
+        moved = self._moved(DOWNLOAD, time) + self._moved(UPLOAD, time)
+        return moved, self._energy(time), self._money(time, moved)
+
+    def _energy(self, time: int) -> float:
+        if not self.power:
+            return 0.0
+        marks, (down, compute, up) = self.marks, self.power
+        loaded = min(marks[DOWNLOAD + 1], time) if len(marks) > DOWNLOAD + 1 else time
+        computed = min(marks[COMPUTE + 1], time) if len(marks) > COMPUTE + 1 else time
+        return (down * (loaded - marks[0]) + compute * (computed - loaded) + up * (time - computed)) / NS
+
+    def _money(self, time: int, moved: float) -> float:
+        return self.price[0] * moved + self.price[1] * (time - self.job.start) / NS if self.price else 0.0
+
+    def close(self, fate: Fate, time: int, has_power: bool, has_price: bool) -> None:
+        """Write the job's record."""
+        job = self.job
+        job.fate, job.end = fate, time
+        if fate == "arrived":
+            job.download_end, job.compute_end = self.marks[DOWNLOAD + 1], self.marks[COMPUTE + 1]
+            job.bytes_down, job.bytes_up = job.size_down, job.size_up
+        else:
+            job.download_end, job.compute_end = self._reached(DOWNLOAD + 1, time), self._reached(COMPUTE + 1, time)
+            job.bytes_down, job.bytes_up = self._moved(DOWNLOAD, time), self._moved(UPLOAD, time)
+        if self.steps is not None and job.compute_end is not None:
+            job.steps, job.samples = self.steps, job.samples * self.steps // job.steps
+        if has_power:
+            job.energy = self._energy(time)
+        if has_price:
+            job.money = self._money(time, job.bytes_down + job.bytes_up)

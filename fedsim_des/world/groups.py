@@ -1,0 +1,200 @@
+"""The schema of a scenario's `fleet` and `server`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PlainValidator, TypeAdapter, model_validator
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.options import Options, Probability, plain
+from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate
+from fedsim_des.world.availability import Availability
+from fedsim_des.world.distributions import Distribution
+from fedsim_des.world.levels import check_levels
+from fedsim_des.world.profiles import Profile, check_factor
+from fedsim_des.world.values import Units, Value, names_component, unit
+
+DEFAULT_RATE = "10Mbit/s"
+_LINK, _FACTOR = Units(("s", "B/s"), "s"), Units(("",), "")
+_WRITTEN = str | float | list[str | float] | dict[str, Any]
+
+
+def _as_profile(value: Any) -> Profile | None:
+    """The profile that a value names, or None if it is numbers or a distribution."""
+    if not names_component(value):
+        return None
+    if isinstance(value, Options):
+        return value if isinstance(value, Profile) else None
+    kind = value.get("kind") if isinstance(value, Mapping) else value
+    if isinstance(kind, str) and ":" not in kind:
+        if kind.lower() in Profile.kinds:
+            return Profile.model_validate(value)
+        if kind.lower() not in Distribution.kinds and Distribution.expand(value) is value:
+            message = unknown("distribution or profile", kind, [*Distribution.kinds, *Profile.kinds])
+            raise InputError(message, ("kind",) if isinstance(value, Mapping) else ())
+        return None
+    code = Profile.find(kind)
+    return Profile.model_validate(value) if isinstance(code, type) and issubclass(code, Profile) else None
+
+
+def _speed(value: Any) -> Value | Profile:
+    profile = _as_profile(value)
+    return _FACTOR.parse(value) if profile is None else check_factor(profile)
+
+
+def _link(value: Any) -> Value | Profile:
+    profile = _as_profile(value)
+    if profile is None:
+        return _LINK.parse(value)
+    if profile.base is None and not profile.unit:
+        fields, written = type(profile).model_fields, plain(profile)
+        if not profile.level_fields or any(written[key] != plain(fields[key].default) for key in profile.level_fields):
+            raise ValueError("a link's profile needs rates such as 20Mbit/s, or a 'base' for its factors to multiply")
+        return profile.model_copy(update={"base": _LINK.parse(DEFAULT_RATE)})
+    check_levels(profile, *((("B/s",), None) if profile.unit else (("",), "")))
+    if profile.base is None:
+        return profile
+    try:
+        return profile.model_copy(update={"base": (_FACTOR if profile.unit else _LINK).parse(profile.base)})
+    except ValueError as error:
+        raise InputError(str(error), ("base",)) from None
+
+
+def _steady(units: Units) -> PlainValidator:
+    def parse(value: Any) -> Value:
+        if _as_profile(value) is not None:
+            raise ValueError("only 'speed', 'download' and 'upload' can follow a profile")
+        return units.parse(value)
+
+    return PlainValidator(parse, json_schema_input_type=_WRITTEN)
+
+
+Link = Annotated[Any, PlainValidator(_link, json_schema_input_type=_WRITTEN)]
+Watts = Annotated[Any, _steady(Units(("W",), "W"))]
+
+
+class Stragglers(Options):
+    """Jobs whose compute is slow by chance."""
+
+    probability: Probability = 0.1
+    """The chance for each job."""
+    slowdown: float = Field(5, ge=1)
+    """The factor on such a job's compute time."""
+
+
+class Dropout(Options):
+    """Jobs that die by chance."""
+
+    probability: Probability | None = None
+    """The chance that a job dies, at a uniformly random fraction of its nominal work."""
+    mean_time_to_failure: PositiveDuration | None = None
+    """The mean of an exponential time from a job's start, at which it dies if it is still running."""
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if (self.probability is None) == (self.mean_time_to_failure is None):
+            raise ValueError("needs either 'probability' or 'mean_time_to_failure'")
+        return self
+
+
+class Power(Options):
+    """A client's power in each phase of a job. An idle client draws none."""
+
+    compute: Watts = 0
+    """Watts while it computes."""
+    download: Watts = 0
+    """Watts while it downloads, latency and stalls included."""
+    upload: Watts = 0
+    """Watts while it uploads, latency and stalls included."""
+
+
+class Price(Options):
+    """What a client's work costs in money."""
+
+    per_byte: Annotated[Any, _steady(Units(("1/B",), "1/B"))] = 0
+    """For each byte moved down or up, as in `0.09/GB`."""
+    per_second: Annotated[Any, _steady(Units(("1/s",), "1/s"))] = 0
+    """For the time from a job's start to its end, as in `0.5/h`."""
+
+
+class Group(Options):
+    """Clients that are alike. A value is a constant, a list with an entry per client, or a distribution."""
+
+    name: str | None = Field(None, coerce_numbers_to_str=True)
+    """Its name in the `clients` table."""
+    count: int | None = Field(None, ge=0)
+    """How many clients it has. One group may give neither this nor `share`, and takes the rest."""
+    share: Probability | None = None
+    """Its share of all clients."""
+    compute: Annotated[Any, _steady(Units(("s", "s/step", "s/sample"), "s"))] = 0
+    """The compute time: `2s` a job, `20ms/step` or `3ms/sample`."""
+    download: Link = 0
+    """A duration per model-sized vector (`1s`), a rate (`20Mbit/s`), or a profile."""
+    upload: Link = 0
+    """A duration per model-sized vector (`1s`), a rate (`20Mbit/s`), or a profile."""
+    latency: Annotated[Any, _steady(Units(("s",), "s"))] = 0
+    """The wait before each transfer's first byte."""
+    speed: Annotated[Any, PlainValidator(_speed, json_schema_input_type=_WRITTEN)] = 1
+    """A factor on the compute rate, or a profile of one."""
+    stragglers: Stragglers | None = None
+    """Jobs whose compute is slow by chance."""
+    dropout: Dropout | None = None
+    """Jobs that die by chance."""
+    availability: Availability | None = None
+    """When its clients are online; always, if left out."""
+    power: Power | None = None
+    """Watts in each phase. If no group has it, energy is missing."""
+    price: Price | None = None
+    """Money per byte and per second. If no group has it, money is missing."""
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.count is not None and self.share is not None:
+            raise InputError("a group takes 'count' or 'share', not both", ("share",))
+        return self
+
+    def values(self) -> dict[tuple[str, ...], Value | Profile]:
+        """Every value that is drawn for its clients, by the path of its key."""
+        own = {(key,): getattr(self, key) for key in ("compute", "download", "upload", "latency", "speed")}
+        return own | {(block, key): value for block in ("power", "price") for key, value in getattr(self, block) or ()}
+
+    def is_rate(self, link: str) -> bool:
+        """Whether `download` or `upload` is in bytes a second, and not a duration per vector."""
+        value = getattr(self, link)
+        if isinstance(value, Profile):
+            return value.base is None or "B/s" in (value.unit, unit(value.base))
+        return unit(value) == "B/s"
+
+
+class Alone(tuple[Group]):
+    """A fleet that was written as one mapping, not as a list."""
+
+    def __plain__(self) -> Any:
+        return plain(self[0])
+
+
+def _groups(value: Any) -> tuple[Group, ...]:
+    if isinstance(value, Alone):
+        return value
+    if isinstance(value, Mapping | Group):
+        return Alone([Group.model_validate(value)])
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError("expected one group's keys, or a list of groups")
+    return TypeAdapter(tuple[Group, ...]).validate_python(value)
+
+
+FleetSpec = Annotated[tuple[Group, ...], PlainValidator(_groups, json_schema_input_type=Group | list[Group])]
+"""The type of a scenario's `fleet`: one group, or a list of groups that take client ids in order."""
+
+
+class Server(Options):
+    """The server's own limits and delays."""
+
+    ingress: Annotated[Rate, Positive] | None = None
+    """The capacity that all uploads share, max-min fairly; unlimited if left out."""
+    egress: Annotated[Rate, Positive] | None = None
+    """The capacity that all downloads share, max-min fairly; unlimited if left out."""
+    aggregation_time: Duration = 0
+    """The time that each update of the model takes."""
+    detect_after: Duration = 0
+    """The delay before the server learns that a job has died."""

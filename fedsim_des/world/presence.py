@@ -1,0 +1,126 @@
+"""Who is online when, as a function of time. Clients are given by their index in their group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fedsim_des.world.curves import NEVER
+from fedsim_des.world.draws import fold
+from fedsim_des.world.processes import Chain
+
+
+class Presence(Protocol):
+    """A client is online from the first tick of a stay, and offline from its end."""
+
+    def online(self, clients: np.ndarray, time: int) -> np.ndarray:
+        """Whether each client is online."""
+
+    def next_online(self, clients: np.ndarray, time: int) -> int:
+        """The first tick at which one of these offline clients comes online, or `NEVER`."""
+
+    def leaves(self, client: int, time: int, limit: int) -> int:
+        """When this online client goes offline. If that is after `limit`, any tick after `limit`."""
+
+
+def merge(stays: np.ndarray, gap: int) -> np.ndarray:
+    """Rows of start and end, sorted, with those joined that overlap or lie at most `gap` apart."""
+    stays = stays[np.argsort(stays[:, 0])]
+    reach = np.maximum.accumulate(stays[:, 1])
+    apart = np.flatnonzero(stays[1:, 0] - reach[:-1] > gap)
+    return np.column_stack([stays[np.append(0, apart + 1), 0], reach[np.append(apart, -1)]]) if len(stays) else stays
+
+
+class Calendars:
+    """The stays online of many devices, in flat arrays. A period of `NEVER` means that they do not repeat."""
+
+    def __init__(self, stays: Sequence[np.ndarray], periods: Sequence[int], gap: int = 0) -> None:
+        rows = [self._switches(*device, gap) for device in zip(stays, periods, strict=True)]
+        self.periods = np.array(periods, np.int64)
+        self._at_zero = np.array([at_zero for at_zero, _ in rows])
+        # Each row closes with the first switch of its next period, so every moment has a next switch.
+        lengths = np.array([len(switches) for _, switches in rows])
+        self._first = np.cumsum(lengths) - lengths
+        self._switch = np.concatenate([switches for _, switches in rows])
+        # Ranks stand in for ticks, so that a row and a time fit one sortable integer.
+        self._ticks, ranks = np.unique(self._switch, return_inverse=True)
+        self._keys = np.repeat(np.arange(len(rows)), lengths) * len(self._ticks) + ranks
+
+    @staticmethod
+    def _switches(stays: np.ndarray, period: int, gap: int) -> tuple[bool, np.ndarray]:
+        stays = np.minimum(stays, period)
+        stays = stays[stays[:, 1] > stays[:, 0]]
+        if period < NEVER:
+            stays = np.concatenate([stays - period, stays, stays + period])
+        edges = merge(stays, gap).ravel()
+        inside = edges[(edges > 0) & (edges <= period)]
+        again = inside[0] + period if len(inside) and period < NEVER else NEVER
+        return bool((edges <= 0).sum() % 2), np.append(inside, again)
+
+    def look_up(self, rows: np.ndarray, time: int) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each row is online, and how long until that changes. It takes one row as well as an array."""
+        within = time % self.periods[rows]
+        index = self._keys.searchsorted(rows * len(self._ticks) + self._ticks.searchsorted(within, "right"))
+        switch = self._switch[index]
+        return self._at_zero[rows] != (index - self._first[rows]) % 2, switch - within * (switch < NEVER)
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """Each client follows one row of the calendars, `offset` ticks ahead of the clock."""
+
+    calendars: Calendars
+    rows: np.ndarray
+    offset: int = 0
+
+    def online(self, clients: np.ndarray, time: int) -> np.ndarray:
+        return self.calendars.look_up(self.rows[clients], time + self.offset)[0]
+
+    def next_online(self, clients: np.ndarray, time: int) -> int:
+        return time + int(self.calendars.look_up(self.rows[clients], time + self.offset)[1].min())
+
+    def leaves(self, client: int, time: int, limit: int) -> int:
+        return time + int(self.calendars.look_up(self.rows[client], time + self.offset)[1])
+
+
+@dataclass(frozen=True)
+class Daily:
+    """Each client is online for `length` ticks of every period, from its own `begins`."""
+
+    begins: np.ndarray
+    length: int
+    period: int
+
+    def online(self, clients: np.ndarray, time: int) -> np.ndarray:
+        return (time - self.begins[clients]) % self.period < self.length
+
+    def next_online(self, clients: np.ndarray, time: int) -> int:
+        return time + int(((self.begins[clients] - time) % self.period).min()) if self.length else NEVER
+
+    def leaves(self, client: int, time: int, limit: int) -> int:
+        since = (time - self.begins.item(client)) % self.period
+        return time + self.length - since if self.length < self.period else NEVER
+
+
+@dataclass(frozen=True)
+class Switching:
+    """Each client is online while a two-state chain is in its first state: its own chain, or the group's."""
+
+    chain: Chain
+    key: int
+    first: int
+    own: bool
+
+    def _keys(self, clients: np.ndarray) -> np.ndarray:
+        return fold(self.key, (self.first + (clients if self.own else np.zeros(1, int))).astype(np.uint64))
+
+    def online(self, clients: np.ndarray, time: int) -> np.ndarray:
+        return np.resize(self.chain.in_first_state(self._keys(clients), time), len(clients))
+
+    def next_online(self, clients: np.ndarray, time: int) -> int:
+        return self.chain.next_first_state(self._keys(clients), time)
+
+    def leaves(self, client: int, time: int, limit: int) -> int:
+        proposals = self.chain.proposals(fold(self.key, self.first + client * self.own), time)
+        return next(at for at, state in proposals if state or at > limit)

@@ -1,0 +1,213 @@
+"""The simulated world: each job is a SimPy process that downloads, computes and uploads."""
+
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import simpy
+
+from fedsim_des.core.units import ticks
+from fedsim_des.world.curves import NEVER
+from fedsim_des.world.devices import Devices
+from fedsim_des.world.fleet import Fleet, Server
+from fedsim_des.world.flight import Flight
+from fedsim_des.world.job import Fate, Job
+from fedsim_des.world.link import SharedLink
+from fedsim_des.world.presence import Presence
+
+
+class World:
+    """One run's clock, clients and links. Times are clock ticks.
+
+    `seed` keys the draws of jobs and the random changes in time, and `payload` is the bytes of a model-sized vector.
+    """
+
+    def __init__(self, fleet: Fleet, server: Server, seed: int, payload: float) -> None:
+        self.fleet = fleet
+        self.now = 0
+        self.busy = np.zeros(fleet.clients, bool)
+        """Whether each client has a job whose end the server has yet to learn."""
+        self._env = simpy.Environment()
+        egress, ingress = (SharedLink(self._env, rate) if rate else None for rate in (server.egress, server.ingress))
+        self._links = [link for link in (egress, ingress) if link]
+        self._devices = [Devices(part, seed, payload, (None, egress, None, None, ingress)) for part in fleet.parts]
+        self._firsts = [part.first for part in fleet.parts]
+        self.always_online = not any(devices.presence for devices in self._devices)
+        self._detect_after = ticks(server.detect_after)
+        self._numbers = np.zeros(fleet.clients, np.int64)
+        self._flights: dict[int, Flight] = {}
+        self._timed: set[Flight] = set()
+        """The flights that wait for a timeout. That of a cancelled job stays in SimPy's queue, and does not count."""
+        self._news: list[Job] = []
+        self._bytes = self._energy = self._money = 0.0
+
+    def start(self, jobs: Iterable[Job]) -> None:
+        """Send jobs, now, to clients that are online and idle."""
+        numbers, busy = self._numbers.data, self.busy.data
+        for job in jobs:
+            client = job.client
+            job.start, job.number = self.now, numbers[client]
+            numbers[client] += 1
+            busy[client] = True
+            flight = self._flights[job.id] = self._launch(job)
+            simpy.Process(self._env, self._live(flight))
+
+    def cancel(self, job: Job) -> None:
+        """End a job now and free its client. One that has died unnoticed stays `dropped`."""
+        flight = self._flights[job.id]
+        if job.fate is None:
+            self._close(flight, "cancelled", self.now)
+            for link in self._links:
+                link.drop(job.id)
+        self._timed.discard(flight)
+        self._retire([job])
+
+    def advance(self, until: int | None) -> list[Job]:
+        """Run to the next instant at which the server learns of some jobs' ends, and return those, arrivals first.
+
+        With no such instant up to `until`, move the clock there. With no `until` and no job that can ever end, leave
+        the clock at the last event.
+        """
+        env, peek, step = self._env, self._env.peek, self._env.step
+        while True:
+            now = self.now = int(env.now)
+            while peek() == now:
+                step()
+            for link in self._links:
+                link.divide()
+            if news := self._news:
+                self._news = []
+                if len(news) > 1:
+                    news.sort(key=lambda job: (job.fate != "arrived", job.id))
+                self._retire(news)
+                return news
+            if until is None:
+                if not self._timed and all(link.due == NEVER for link in self._links):
+                    return []
+            elif until <= now:
+                return []
+            elif peek() > until:
+                env.timeout(until - now)
+            step()
+
+    def online(self, clients: np.ndarray | None = None) -> np.ndarray:
+        """Whether each of these clients, or each of all, is online now."""
+        return self._online(np.arange(self.fleet.clients) if clients is None else np.asarray(clients), self.now)
+
+    def next_online(self, clients: np.ndarray) -> int | None:
+        """The first tick at which one of these offline clients comes online; None if none ever does."""
+        times = (presence.next_online(own, self.now) for presence, _, own in self._by_group(np.asarray(clients)))
+        first = min(times, default=NEVER)
+        return first if first < NEVER else None
+
+    def totals(self) -> tuple[float, float | None, float | None]:
+        """Bytes, joules and money so far, jobs in flight included."""
+        moved, energy, money = self._bytes, self._energy, self._money
+        for flight in self._flights.values():
+            usage = flight.usage(self.now)
+            moved, energy, money = moved + usage[0], energy + usage[1], money + usage[2]
+        return moved, energy if self.fleet.has_power else None, money if self.fleet.has_price else None
+
+    def snapshot(self) -> dict[str, Any]:
+        """The state, as plain data and the jobs in flight. What follows from the seed is left out."""
+        served = np.flatnonzero(self._numbers)
+        return {
+            "now": self.now,
+            "totals": (self._bytes, self._energy, self._money),
+            "numbers": (served, self._numbers[served]),
+            # What a transfer has left is too large an integer for most formats.
+            "flights": [(each.job, list(each.marks), str(each.unsent() or "")) for each in self._flights.values()],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take up a snapshot, in a world that has not been used."""
+        self.advance(state["now"])
+        self._bytes, self._energy, self._money = state["totals"]
+        served, numbers = state["numbers"]
+        self._numbers[served] = numbers
+        for job, marks, left in state["flights"]:
+            flight = self._flights[job.id] = self._launch(job)
+            while not job.fate and len(flight.marks) < len(marks):
+                flight.marks.append(marks[len(flight.marks)])
+                flight.plan()
+            flight.left = int(left) if left else None
+            self.busy[job.client] = True
+            simpy.Process(self._env, self._live(flight))
+
+    def _launch(self, job: Job) -> Flight:
+        return self._devices[bisect_right(self._firsts, job.client) - 1].launch(job)
+
+    def _live(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
+        """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
+        job, marks = flight.job, flight.marks
+        while job.id in self._flights:
+            due = min(marks[-1], flight.death) if job.end is None else job.end + self._detect_after
+            if due >= NEVER:
+                return
+            if due > (now := self._env.now):
+                self._timed.add(flight)
+                yield simpy.Timeout(self._env, due - now)
+                if flight not in self._timed:
+                    return
+                self._timed.remove(flight)
+            if job.fate:
+                break
+            if marks[-1] == due and len(marks) <= flight.stages:
+                yield from self._transfer(flight)
+            elif marks[-1] > due or flight.doomed:
+                self._close(flight, "dropped", due)
+            else:
+                self._close(flight, "arrived", due)
+                break
+        else:
+            return
+        self._news.append(job)
+
+    def _transfer(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
+        """Move a stage's bytes over the server's link, joining it anew whenever the client's own rate changes."""
+        stage, now = len(flight.marks) - 1, int(self._env.now)
+        link = flight.links[stage]
+        assert link
+        flight.left = flight.left or flight.amount(stage)
+        while flight.left and now < flight.death:
+            cap, until = flight.rate(stage, now)
+            flight.left = yield link.send(flight.job.id, flight.left, cap, min(until, flight.death))
+            now = int(self._env.now)
+        if flight.left:
+            self._close(flight, "dropped", now)
+        else:
+            flight.left = None
+            flight.marks.append(now)
+            flight.plan()
+
+    def _close(self, flight: Flight, fate: Fate, time: int) -> None:
+        flight.close(fate, time, self.fleet.has_power, self.fleet.has_price)
+
+    def _retire(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            del self._flights[job.id]
+            self.busy[job.client] = False
+            self._bytes += job.bytes_down + job.bytes_up
+            self._energy += job.energy or 0.0
+            self._money += job.money or 0.0
+
+    def _online(self, clients: np.ndarray, time: int) -> np.ndarray:
+        online = np.ones(len(clients), bool)
+        for presence, places, own in self._by_group(clients):
+            online[places] = presence.online(own, time)
+        return online
+
+    def _by_group(self, clients: np.ndarray) -> Iterator[tuple[Presence, np.ndarray, np.ndarray]]:
+        """For each group that comes and goes: where its members stand in `clients`, and their indices in the group."""
+        for part, devices in zip(self.fleet.parts, self._devices, strict=True):
+            if devices.presence:
+                places = np.flatnonzero((clients >= part.first) & (clients < part.first + part.count))
+                if places.size:
+                    yield devices.presence, places, clients[places] - part.first
+
+
+def online_counts(fleet: Fleet, seed: int, times: Iterable[int]) -> np.ndarray:
+    """How many clients are online at each of these ticks."""
+    world, everyone = World(fleet, Server(), seed, payload=1), np.arange(fleet.clients)
+    return np.array([world._online(everyone, int(time)).sum() for time in times], np.int64)
