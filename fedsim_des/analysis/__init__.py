@@ -1,0 +1,1 @@
+"""Everything that reads a result folder: summaries, figures, the report and exports."""

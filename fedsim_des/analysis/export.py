@@ -1,0 +1,82 @@
+"""A study's results for a paper: the summary as CSV and LaTeX, and the figures as PDF."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from matplotlib import rc_context
+
+from fedsim_des.analysis.results import Results
+from fedsim_des.analysis.sections import SECTIONS, Picture, overview
+from fedsim_des.analysis.wording import Comparison, comparisons
+from fedsim_des.core.errors import InputError
+
+_LATEX = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
+
+def export(results: Results, folder: str | Path) -> list[Path]:
+    """Write `summary.csv`, `summary.tex` and a PDF of each of the report's figures; return the files.
+
+    With a sweep, a point's figures are named `point-N-...`, and the CSV's `point` column gives N.
+    """
+    folder = Path(folder).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot export into {folder}: {error.strerror}") from None
+    compared, rows = comparisons(results), results.summary()
+    if results.sweep:
+        rows.insert(0, "point", results.points_of(rows))
+    files = [folder / "summary.csv", folder / "summary.tex"]
+    rows.astype(object).map(_spreadsheet_text).to_csv(files[0], index=False, lineterminator="\r\n")
+    files[1].write_text("\n".join(map(_latex_table, compared)), encoding="utf-8")
+    for name, picture in _pictures(results, compared):
+        files.append(folder / (re.sub(r"[^\w-]", "_", name) + ".pdf"))
+        # Publishers refuse the default Type 3 fonts.
+        with rc_context({"pdf.fonttype": 42}):
+            picture.figure.savefig(files[-1], metadata={"CreationDate": None})
+    return files
+
+
+def _pictures(results: Results, compared: list[Comparison]) -> Iterator[tuple[str, Picture]]:
+    yield from ((picture.name, picture) for picture in overview(results))
+    for comparison in compared:
+        prefix = f"point-{comparison.point}-" if results.sweep else ""
+        for section in SECTIONS.values():
+            blocks = section(results, comparison)
+            yield from ((prefix + block.name, block) for block in blocks if isinstance(block, Picture))
+
+
+def _spreadsheet_text(cell: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _latex_table(comparison: Comparison) -> str:
+    table = comparison.table()
+    # The braces keep a name that starts with [ or * from being read as an option of the line break before it.
+    header, *rows = (
+        " & ".join(["{" + name.translate(_LATEX) + "}", *(cell.translate(_LATEX) for cell in cells)]) + r" \\"
+        for name, *cells in [table.header, *table.rows]
+    )
+    caption = f"{comparison.name}. {table.caption}" if comparison.name else table.caption
+    lines = [
+        r"\begin{table}% needs \usepackage{booktabs}",
+        r"\centering\small",
+        r"\caption{" + caption.translate(_LATEX) + "}",
+        r"\begin{tabular}{l" + "r" * (len(table.header) - 1) + "}",
+        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,245 @@
+"""Matplotlib figures. They belong to no pyplot window: show one in a notebook, or call its `savefig`."""
+
+from collections.abc import Sequence
+from textwrap import fill
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
+from fedsim_des.analysis.folder import Point
+from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
+from fedsim_des.analysis.wording import plain, point_name
+from fedsim_des.core.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from fedsim_des.analysis.results import Results
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart; dashes separate methods that share one.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+_DASHES = ("-", "--", ":", "-.")
+_PHASE_COLOURS = {"download": "#56b4e9", "compute": "#0072b2", "upload": "#e69f00", "waiting": "#cfd4da"}
+_AXES = {"time": "simulated time (s)", "local_cost": "local cost (gradient calls)", "energy": "energy (J)"}
+_WIDTH = 4.8
+
+
+class Plots:
+    """The figures of a study. With a sweep, `point` picks the sweep point to draw."""
+
+    def __init__(self, results: "Results") -> None:
+        self._results = results
+
+    def curves(self, metric: str = "train_loss", x: str = "time", point: Point = None) -> Figure:
+        """A metric against time, cost, local cost, rounds, energy, money or bytes: medians, and quartiles shaded."""
+        index = self._results.point_index(point)
+        rows = self._at(self._results.curves(metric, x), index).replace([np.inf, -np.inf], np.nan)
+        figure, axes = _figure(3)
+        lines = {}
+        for method, own in rows.groupby("method", sort=False):
+            style = self._style(method)
+            (lines[method],) = axes.plot(own[x], own[metric], linewidth=1.5, **style)
+            axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=0.13)
+        shown = rows[metric].dropna().tolist()
+        if (target := own_target(self._results, index)) and target.metric == metric:
+            axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (2, 2)))
+            axes.annotate("target", (0.01, target.threshold), xycoords=("axes fraction", "data"), va="bottom", size=8)
+            shown.append(target.threshold)
+        if shown and not higher_is_better(metric):
+            _fit_falling(axes, shown, start=rows.loc[rows[x] == 0, metric].max())
+        axes.set(xlabel=_axis_name(x), ylabel=_label(metric), xmargin=0)
+        _legend(figure, lines)
+        return figure
+
+    def comparison(self, measure: str = "time", target: Wanted = None, point: Point = None) -> Figure:
+        """Each method's amount to the target, with its 95% interval and a mark for every seed."""
+        index = self._results.point_index(point)
+        runs = self._at(self._results.to_target(target), index)
+        rows, column = self._estimates(measure, target)
+        rows = self._at(rows, index).sort_values([column, "missed"], kind="stable")
+        figure, axes = _rows_figure(rows["method"])
+        marks = {}
+        for y, row in enumerate(rows.to_dict("records")):
+            colour, own = self._style(row["method"])["color"], runs[runs["method"] == row["method"]]
+            for name, marker, seeds in (("a seed", "|", own["reached"]), ("missed: needs more", ">", ~own["reached"])):
+                if seeds.any():
+                    at = own.loc[seeds, measure]
+                    (marks[name],) = axes.plot(at, np.full(len(at), y + 0.25), marker, color="#777", markersize=4)
+            if np.isfinite(row[column]):
+                axes.plot([row[f"{column}_low"], row[f"{column}_high"]], [y, y], color=colour, linewidth=2)
+                axes.plot(row[column], y, "o", color=colour)
+        _log_if_wide(axes, "x", runs[measure].dropna().tolist())
+        axes.set_xlabel(f"{_axis_name(measure)} to target")
+        _legend(figure, marks)
+        return figure
+
+    def sweep(self, measure: str = "time", target: Wanted = None) -> Figure:
+        """Each method's amount to the target, or for a round if there is none, across the sweep points."""
+        results = self._results
+        rows, column = self._estimates(measure, target)
+        rows = rows.replace(np.inf, np.nan)
+        figure, axes = _figure(3)
+        lines = {}
+        for method, own in rows.groupby("method", sort=False):
+            at, style = results.points_of(own), self._style(method)
+            (lines[method],) = axes.plot(at, own[column], marker="o", markersize=4, linewidth=1.2, **style)
+            axes.vlines(at, own[f"{column}_low"], own[f"{column}_high"], color=style["color"], alpha=0.5)
+        ticks = range(0, len(results.points), -(-len(results.points) // 12))
+        names = [_label(", ".join(map(str, results.points[tick]["values"].values())), 24) for tick in ticks]
+        crowded = sum(map(len, names)) > 45
+        axes.set_xticks(ticks, names, rotation=40 * crowded, ha="right" if crowded else "center")
+        _log_if_wide(axes, "y", rows[column].dropna().tolist())
+        ylabel = _axis_name(measure) + column.removeprefix(measure).replace("_", " ")
+        axes.set(xlabel=_label(", ".join(results.sweep), 55), ylabel=ylabel)
+        _legend(figure, lines)
+        return figure
+
+    def time_breakdown(self, point: Point = None) -> Figure:
+        """Where the time of a mean job went."""
+        rows = self._at(self._results.activity.time_breakdown(), self._results.point_index(point))
+        figure, axes = _rows_figure(rows["method"])
+        left, bars = np.zeros(len(rows)), {}
+        for phase, colour in _PHASE_COLOURS.items():
+            seconds = rows[phase].fillna(0).to_numpy()
+            bars[phase] = axes.barh(range(len(rows)), seconds, 0.65, left=left, color=colour)
+            left = left + seconds
+        axes.set_xlabel("mean seconds a job")
+        _legend(figure, bars)
+        return figure
+
+    def timeline(self, method: str, seed: int | None = None, point: Point = None, jobs: int = 120) -> Figure:
+        """The first `jobs` jobs of a run, a row for each client that had one."""
+        run = self._results.run_index(method, seed, point)
+        batches = self._results.scan("jobs", [*TIMES, "client", "outcome"], run)
+        rows = pd.concat(batch.nsmallest(jobs, "start") for batch in batches).nsmallest(jobs, "start")
+        clients, y = np.unique(rows["client"], return_inverse=True)
+        figure, axes = _figure(3.3)
+        edges = phase_edges(rows)
+        parts: dict[str, Any] = {}
+        for phase, begin, end in zip(PHASES, edges, edges[1:], strict=False):
+            corners = np.array([[begin, y - 0.4], [end, y - 0.4], [end, y + 0.4], [begin, y + 0.4]], float)
+            bars = PolyCollection(list(corners.transpose(2, 0, 1)), fc=_PHASE_COLOURS[phase])
+            parts[phase] = axes.add_collection(bars)
+        if (wasted := (rows["outcome"] != "used").to_numpy()).any():
+            (parts["not used"],) = axes.plot(rows["end"][wasted], y[wasted], "x", color="#b00020", markersize=4)
+        axes.autoscale_view()
+        ticks = range(0, len(clients), len(clients) // 12 + 1)
+        axes.set_yticks(ticks, [str(clients[tick]) for tick in ticks])
+        axes.set(xlabel=_axis_name("time"), ylabel="client", ylim=(max(len(clients), 1) - 0.4, -0.6))
+        axes.set_title(_label(f"{method}, seed {self._results.runs['seed'][run]}", 50), size=9)
+        axes.grid(False, axis="y")
+        _legend(figure, parts)
+        return figure
+
+    def loss(self) -> Figure:
+        """The loss against simulated time at the first sweep point; without metrics, the rounds done."""
+        results = self._results
+        point = results.cases[0].point if results.cases else 0
+        if not (metrics := results.metric_names):
+            figure = self.progress(point)
+        else:
+            x = "time" if (results.runs["time"] > 0).any() else "cost"
+            figure = self.curves("train_loss" if "train_loss" in metrics else metrics[0], x, point)
+        figure.axes[0].set_title(_label(point_name(results, point), 55), size=9)
+        return figure
+
+    def progress(self, point: Point = None) -> Figure:
+        """Rounds done against simulated time, a line for each of the first 20 seeds."""
+        rows = self._at(self._results.metrics, self._results.point_index(point))
+        rows = rows[rows["seed"].isin(rows["seed"].unique()[:20])]
+        figure, axes = _figure(3)
+        lines = {}
+        for (method, _), own in rows.groupby(["method", "seed"], sort=False):
+            own = own.iloc[np.unique(np.linspace(0, len(own) - 1, 100).astype(int))]
+            (lines[method],) = axes.plot(own["time"], own["round"], linewidth=1, alpha=0.7, **self._style(method))
+        axes.set(xlabel=_axis_name("time"), ylabel="rounds", xmargin=0)
+        _legend(figure, lines)
+        return figure
+
+    def _estimates(self, measure: str, target: Wanted) -> tuple[pd.DataFrame, str]:
+        suffix = "_to_target" if has_target(self._results, target) else "_per_round"
+        rows = self._results.summary(target)
+        if measure + suffix not in rows:
+            raise InputError(unknown("measure", measure, [n.removesuffix(suffix) for n in rows if n.endswith(suffix)]))
+        return rows, measure + suffix
+
+    def _at(self, rows: pd.DataFrame, point: int) -> pd.DataFrame:
+        return rows[self._results.points_of(rows) == point]
+
+    def _style(self, method: Any) -> dict[str, Any]:
+        lap, place = divmod(self._results.methods.index(method), len(_COLOURS))
+        return {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)]}
+
+
+def _label(text: object, width: int = 30) -> str:
+    """Users' text, wrapped, and never read as mathematics."""
+    return fill(plain(text), width, max_lines=3, placeholder="...").replace("$", r"\$")
+
+
+def _axis_name(measure: str) -> str:
+    return _AXES.get(measure, measure)
+
+
+def _figure(height: float) -> tuple[Figure, Axes]:
+    figure = Figure((_WIDTH, height), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e8eaed", linewidth=0.7)
+    axes.set_axisbelow(True)
+    axes.tick_params(labelsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    return figure, axes
+
+
+def _rows_figure(methods: pd.Series) -> tuple[Figure, Axes]:
+    """A figure with a labelled row for each method, from the top."""
+    names = [_label(method, 20) for method in methods]
+    lines = max((name.count("\n") for name in names), default=0) + 1
+    figure, axes = _figure(max(1.7, 0.7 + len(names) * max(0.28, 0.16 * lines)))
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.grid(False, axis="y")
+    return figure, axes
+
+
+def _legend(figure: Figure, handles: dict[Any, Any]) -> None:
+    """Put a legend below the axes, and make the figure taller by as much."""
+    if not handles:
+        return
+    labels = [_label(name) for name in handles]
+    columns = min(len(labels), max(2, 66 // (min(30, max(map(len, labels))) + 7)))
+    figure.legend(
+        handles.values(),
+        labels,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=8.5,
+        columnspacing=1,
+    )
+    lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    figure.set_figheight(figure.get_figheight() + 0.1 + 0.18 * lines)
+
+
+def _fit_falling(axes: Axes, values: Sequence[float], start: float) -> None:
+    """Scale the y axis for a metric that should fall: a method that blows up leaves by the top."""
+    kept = [value for value in values if not value > 3 * start > 0]
+    _log_if_wide(axes, "y", kept)
+    if len(kept) < len(values) and min(kept) > 0:
+        axes.set_ylim(min(kept) * 0.8, 3 * start)
+
+
+def _log_if_wide(axes: Axes, which: str, values: Sequence[float]) -> None:
+    if not values or min(values) <= 0 or max(values) < 5 * min(values):
+        return
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    if max(values) < 300 * min(values):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    # Plain numbers: laying out powers of ten as mathematics would take longer than the rest of the figure.
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(NullLocator())

@@ -1,0 +1,275 @@
+"""Reading a result folder: its manifest, its tables whole, and its large tables batch by batch."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.tables import COLUMNS, FORMAT_VERSION
+
+Point = Mapping[str, Any] | int | None
+"""A sweep point: enough of its values to single it out, or its position. None will do if there is only one."""
+
+FAILED = ("diverged", "stalled", "error")
+_BATCH_ROWS = 500_000
+
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def remembered(analysis: Callable[_Arguments, pd.DataFrame]) -> Callable[_Arguments, pd.DataFrame]:
+    """Keep an analysis's answers on its first argument, since a report asks again for each figure and sweep point."""
+
+    @wraps(analysis)
+    def recall(*args: _Arguments.args, **options: _Arguments.kwargs) -> pd.DataFrame:
+        answers, question = vars(args[0]).setdefault("_answers", {}), repr((analysis.__name__, args[1:], options))
+        if question not in answers:
+            answers[question] = analysis(*args, **options)
+        return answers[question].copy()
+
+    return recall
+
+
+class Case(NamedTuple):
+    """One method at one sweep point, and the positions of its runs in the `runs` table."""
+
+    point: int
+    method: str
+    runs: np.ndarray
+
+
+class Folder:
+    """The tables of a result folder. Analyses know a run by its position in `runs`."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self.manifest = _read_manifest(self.folder)
+        self.sweep: list[str] = self.manifest["sweep"]
+        self.points: list[dict[str, Any]] = self.manifest["points"]
+        self.methods = list(dict.fromkeys(name for point in self.points for name in point["methods"]))
+        self.keys = [*self.sweep, "method"]
+        self._datasets: dict[str, ds.Dataset] = {}
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """A row per run."""
+        return self.table("runs")
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """A row per evaluation."""
+        return self.table("metrics")
+
+    @cached_property
+    def contacts(self) -> pd.DataFrame:
+        """A row per contact."""
+        return self.table("contacts")
+
+    @cached_property
+    def jobs(self) -> pd.DataFrame:
+        """A row per job."""
+        return self.table("jobs")
+
+    @cached_property
+    def clients(self) -> pd.DataFrame:
+        """A row per client and seed."""
+        return self.table("clients")
+
+    @property
+    def tables(self) -> list[str]:
+        """The names that `table` takes: the standard five, then any that methods added."""
+        found = {part.parent.name for part in self.folder.glob("*/*.parquet")}
+        return [*COLUMNS, *sorted(found - {*COLUMNS, "models", "checkpoints", "trials"})]
+
+    def table(self, name: str) -> pd.DataFrame:
+        """Read a whole table, in the order of sweep point, method and seed."""
+        rows = self._dataset(name).to_table()
+        return rows.take(np.argsort(self._codes(rows), kind="stable")).to_pandas()
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """Each method at each sweep point that has a run, in the scenario's order."""
+        found, starts = np.unique(self._run_codes // len(self._seeds), return_index=True)
+        runs = np.split(np.arange(len(self.runs)), starts[1:])
+        width = len(self.methods)
+        return [Case(int(code) // width, self.methods[code % width], runs[i]) for i, code in enumerate(found)]
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The metrics that were evaluated."""
+        return [name for name in self.metrics if name not in {*self.keys, "seed", *COLUMNS["metrics"]}]
+
+    def point_index(self, point: Point) -> int:
+        """The position of a sweep point."""
+        if isinstance(point, int):
+            matches = [point] if 0 <= point < len(self.points) else []
+        else:
+            for key in (point or {}).keys() - set(self.sweep):
+                raise InputError(unknown("swept key", key, self.sweep))
+            matches = [
+                index
+                for index, candidate in enumerate(self.points)
+                if all(_same(candidate["values"][key], value) for key, value in (point or {}).items())
+            ]
+        if len(matches) != 1:
+            choices = ", ".join(str(candidate["values"]) for candidate in self.points[:8])
+            raise InputError(f"point={point} fits {len(matches)} sweep points. Give one such as: {choices}")
+        return matches[0]
+
+    def case(self, method: str, point: Point = None) -> Case:
+        """The runs of one method at one sweep point."""
+        index = self.point_index(point)
+        if method not in self.points[index]["methods"]:
+            raise InputError(unknown("method", method, self.points[index]["methods"]))
+        for case in self.cases:
+            if (case.point, case.method) == (index, method):
+                return case
+        raise InputError(f"'{method}' has no finished run in {self.folder}")
+
+    def run_index(self, method: str, seed: int | None = None, point: Point = None) -> int:
+        """The position of a run in `runs`; of the method's first, if `seed` is None."""
+        runs = self.case(method, point).runs
+        seeds = self.runs["seed"].iloc[runs].tolist()
+        if seed is not None and seed not in seeds:
+            raise InputError(f"'{method}' has no run with seed {seed}. It has: {', '.join(map(str, seeds))}")
+        return int(runs[0 if seed is None else seeds.index(seed)])
+
+    def points_of(self, frame: pd.DataFrame) -> np.ndarray:
+        """The sweep point of each row of a frame that has the swept columns."""
+        return self._codes(self._arrow(frame, [*self.sweep])) // (len(self.methods) * len(self._seeds))
+
+    def runs_of(self, frame: pd.DataFrame) -> np.ndarray:
+        """The run of each row of a table; -1 where that run has not finished."""
+        return self._runs_of(self._arrow(frame, [*self.keys, "seed"]))
+
+    def by_case(self, rows: list[dict[str, Any]] | pd.DataFrame) -> pd.DataFrame:
+        """A frame from a row for each of `cases`, led by the swept keys and the method."""
+        keys = self.runs[self.keys].iloc[[case.runs[0] for case in self.cases]]
+        return pd.concat([keys.reset_index(drop=True), pd.DataFrame(rows).reset_index(drop=True)], axis=1)
+
+    def scan(self, name: str, columns: list[str], run: int | None = None) -> Iterator[pd.DataFrame]:
+        """Some columns of a table, and `run`, in batches, so that memory stays flat. Unfinished runs are left out."""
+        only = None
+        if run is not None:
+            only = (ds.field("method") == self.runs["method"][run]) & (ds.field("seed") == self.runs["seed"][run])
+        for rows in _gathered(self._dataset(name).scanner(list({*self.keys, "seed", *columns}), only)):
+            runs = self._runs_of(rows)
+            wanted = runs >= 0 if run is None else runs == run
+            rows = rows.select(columns).append_column("run", pa.array(runs))
+            labels = [field.name for field in rows.schema if field.type in (pa.string(), pa.large_string())]
+            yield (rows if wanted.all() else rows.filter(wanted)).to_pandas(categories=labels)
+
+    def sums(
+        self, name: str, columns: list[str], derive: Callable[[pd.DataFrame], dict[str, Any]], by: str | None = None
+    ) -> pd.DataFrame:
+        """Sum what `derive` makes of each batch: a row for every run, or for each run and value of `by` that occur."""
+        levels = ["run", by] if by else ["run"]
+        parts = [
+            pd.DataFrame(derive(batch), dtype=float).groupby([batch[level] for level in levels]).sum(min_count=1)
+            for batch in self.scan(name, columns)
+        ]
+        totals = pd.concat(parts).groupby(level=levels).sum(min_count=1)
+        return totals if by else totals.reindex(range(len(self.runs)))
+
+    def _dataset(self, name: str) -> ds.Dataset:
+        if name not in self._datasets:
+            if name not in COLUMNS and name not in self.tables:
+                raise InputError(unknown("table", name, self.tables))
+            parts = sorted(str(part) for part in (self.folder / name).glob("[!._]*.parquet"))
+            try:
+                # Parts may differ in their columns, as when only one sweep point has test metrics.
+                schemas = [part.physical_schema for part in ds.dataset(parts, format="parquet").get_fragments()]
+            except (pa.ArrowInvalid, OSError) as error:
+                raise InputError(f"the table '{name}' in {self.folder} is damaged: {error}") from None
+            schema = pa.unify_schemas([*schemas, self._least_schema(name)], promote_options="permissive")
+            self._datasets[name] = ds.dataset(parts, schema, format="parquet")
+        return self._datasets[name]
+
+    def _least_schema(self, name: str) -> pa.Schema:
+        """The columns that a table has even when no part was written."""
+        if name not in COLUMNS:
+            return pa.schema([])
+        swept = {key: pa.array([point["values"][key] for point in self.points]).type for key in self.sweep}
+        method = {} if name == "clients" else {"method": "string"}
+        own = {column: kind for column, (kind, _) in COLUMNS[name].items() if column not in swept}
+        return pa.schema({**swept, **method, "seed": "int64", **own})
+
+    @cached_property
+    def _seeds(self) -> list[int]:
+        return sorted({*self.manifest["seeds"], *self._dataset("runs").to_table(["seed"])["seed"].to_pylist()})
+
+    @cached_property
+    def _run_codes(self) -> np.ndarray:
+        return self._codes(self._arrow(self.runs, [*self.keys, "seed"]))
+
+    @staticmethod
+    def _arrow(frame: pd.DataFrame, columns: list[str]) -> pa.Table:
+        return pa.table({"": pa.nulls(len(frame)), **{name: pa.array(frame[name]) for name in columns}})
+
+    def _runs_of(self, rows: pa.Table) -> np.ndarray:
+        return pd.Index(self._run_codes).get_indexer(self._codes(rows))
+
+    def _codes(self, rows: pa.Table) -> np.ndarray:
+        """A number for each row's run that sorts by point, method and seed; negative if the manifest lacks the run."""
+        combination, of_points = np.zeros(len(rows), np.int64), np.zeros(len(self.points), np.int64)
+        for key in self.sweep:
+            values = [point["values"][key] for point in self.points]
+            levels = list(dict.fromkeys(values))
+            combination = combination * (len(levels) + 1) + _positions(rows, key, levels)
+            of_points = of_points * (len(levels) + 1) + np.array([levels.index(value) for value in values], int)
+        point = pd.Index(of_points).get_indexer(combination)
+        method, seed = _positions(rows, "method", self.methods), _positions(rows, "seed", self._seeds)
+        codes = (point * len(self.methods) + method) * len(self._seeds) + seed
+        return np.where((point < 0) | (method < 0) | (seed < 0), -1, codes)
+
+
+def _positions(rows: pa.Table, column: str, values: list[Any]) -> np.ndarray:
+    if column not in rows.column_names or pa.types.is_null(rows[column].type):
+        return np.zeros(len(rows), np.int64)
+    return pc.index_in(rows[column], pa.array(values).cast(rows[column].type)).fill_null(-1).to_numpy()
+
+
+def _gathered(scanner: ds.Scanner) -> Iterator[pa.Table]:
+    """Large batches from parts of any size. There is always a last one, so an empty table still has columns."""
+    batches, count = [], 0
+    for batch in scanner.to_batches():
+        batches.append(batch)
+        count += len(batch)
+        if count >= _BATCH_ROWS:
+            yield pa.Table.from_batches(batches)
+            batches, count = [], 0
+    yield pa.Table.from_batches(batches, scanner.projected_schema)
+
+
+def _same(stored: Any, given: Any) -> bool:
+    """Whether a swept column's value, which may be JSON text, is the one that the user means."""
+    try:
+        return stored == given or json.loads(stored) == given
+    except (TypeError, ValueError):
+        return False
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+    except OSError:
+        cause = "it has no readable manifest.json" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a result folder: {cause}") from None
+    except ValueError as error:
+        raise InputError(f"{folder} is not a result folder: its manifest.json is not JSON ({error})") from None
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has result format {version}, and this fedsim-des reads up to {FORMAT_VERSION}. Upgrade it"
+        )
+    if not isinstance(version, int) or not {"name", "timing_only", "seeds", "sweep", "points"} <= manifest.keys():
+        raise InputError(f"{folder} is not a result folder: its manifest.json was not written by fedsim-des")
+    return manifest

@@ -1,0 +1,131 @@
+"""`Results`: what `fedsim_des.run` and `fedsim_des.load` return."""
+
+from functools import cached_property
+from math import inf, nan
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim_des.analysis import prices
+from fedsim_des.analysis.activity import Activity
+from fedsim_des.analysis.curves import curves
+from fedsim_des.analysis.folder import Folder, Point
+from fedsim_des.analysis.summary import paired, speedup, summary
+from fedsim_des.analysis.targets import Wanted, to_target
+from fedsim_des.analysis.trace import chrome_trace
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.tables import model_path
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedsim_des.analysis.figures import Plots
+
+
+class Results(Folder):
+    """A study's tables, read when first used, and the analyses of them."""
+
+    def __repr__(self) -> str:
+        return f"<Results of '{self.manifest['name']}' in {self.folder}: {', '.join(self.methods)}>"
+
+    summary = summary
+    speedup = speedup
+    to_target = to_target
+    curves = curves
+    cost_by_strategy = prices.cost_by_strategy
+    chrome_trace = chrome_trace
+
+    @cached_property
+    def activity(self) -> Activity:
+        """What the clients did: `time_breakdown`, `stragglers`, `waste`, `participation`, `fairness` and `groups`."""
+        return Activity(self)
+
+    @cached_property
+    def plot(self) -> "Plots":
+        """Figures: `curves`, `comparison`, `sweep`, `time_breakdown`, `timeline`, `progress` and `loss`."""
+        from fedsim_des.analysis.figures import Plots
+
+        return Plots(self)
+
+    def model(self, method: str, seed: int | None = None, point: Point = None) -> dict[str, "torch.Tensor"]:
+        """The final `state_dict` of a run; by default, of the first seed."""
+        run = self.runs.iloc[self.run_index(method, seed, point)]
+        path = model_path(self.folder, self.points[self.point_index(point)]["values"], method, int(run["seed"]))
+        if not path.is_file():
+            cause = "the study is timing-only" if self.manifest["timing_only"] else f"its status is {run['status']}"
+            raise InputError(f"no model was saved for '{method}' with seed {run['seed']}: {cause}")
+        from safetensors.torch import load_file
+
+        return load_file(path)
+
+    def reprice(
+        self, *, arbitrary: float | None = None, random: float | None = None, delegate: float | None = None
+    ) -> "Results":
+        """The same runs with every cost at other prices. Each run still stops where it did; nothing is written."""
+        given = dict(zip(prices.STRATEGIES, (arbitrary, random, delegate), strict=True))
+        changed = {strategy: price for strategy, price in given.items() if price is not None}
+        for strategy, price in changed.items():
+            if not isinstance(price, Real) or not 0 <= float(price) < inf:
+                raise InputError(f"the {strategy} price must be a finite number from 0, not {price!r}")
+        return _Repriced(self, changed)
+
+    def crossover(self, first: str, second: str, target: Wanted = None, point: Point = None) -> pd.Series:
+        """The `ratio` C_A/C_R at which two methods cost the same to the target, and which is cheaper on each side.
+
+        C_R and the delegate's price stay as they are. The ratio is NaN if one is cheaper from 0.001 to 1,000,000.
+        """
+        from scipy.optimize import brentq
+
+        one, other = self.case(first, point), self.case(second, point)
+        random = self.points[one.point]["costs"]["random"]
+
+        def advantage(log_ratio: float) -> float:
+            amounts = self.reprice(arbitrary=random * 10**log_ratio).to_target(target)
+            return paired(amounts, "cost", other.runs, one.runs)["speedup"] - 1
+
+        grid = np.arange(-3.0, 7.0)
+        signs = np.sign([advantage(log_ratio) for log_ratio in grid])
+        if np.isnan(signs).any():
+            raise InputError(f"neither '{first}' nor '{second}' reached the target on enough seeds to compare costs")
+        names: dict[float, Any] = {1: first, -1: second, 0: None}
+        flips = np.flatnonzero(signs * signs[0] < 0)
+        if not len(flips):
+            return pd.Series({"ratio": nan, "cheaper_below": names[signs[0]], "cheaper_above": names[signs[0]]})
+        ratio = 10 ** brentq(advantage, grid[flips[0] - 1], grid[flips[0]], xtol=1e-9)
+        return pd.Series({"ratio": ratio, "cheaper_below": names[signs[0]], "cheaper_above": names[-signs[0]]})
+
+    def export(self, folder: str | Path) -> list[Path]:
+        """Write the summary as CSV and LaTeX, and the report's figures as PDF, into `folder`."""
+        from fedsim_des.analysis.export import export
+
+        return export(self, folder)
+
+    @cached_property
+    def _ledger(self) -> prices.Ledger:
+        return prices.Ledger(self)
+
+
+class _Repriced(Results):
+    def __init__(self, source: Results, changed: dict[str, float]) -> None:
+        super().__init__(source.folder)
+        self._source, self._ledger, self._datasets = source, source._ledger, source._datasets
+        self.points = [prices.with_prices(point, changed) for point in source.points]
+        # A failed run counts as having spent the budget, so the budget must be in the new prices too.
+        at = source.points_of(source.runs)
+        growth = self.runs["cost"].groupby(at).max() / source.runs["cost"].groupby(at).max()
+        for index, factor in growth.items():
+            stop = self.points[index]["stop"]
+            self.points[index]["stop"] = {**stop, "cost": (stop.get("cost") or nan) * factor}
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in ("runs", "metrics", "contacts"):
+            return super().table(name)
+        rows = getattr(self._source, name)
+        if name == "contacts":
+            return rows.assign(cost=prices.contact_costs(self, rows))
+        each = prices.prices_of(self, rows)
+        units = {column: counts for (table, column), counts in self._ledger.units.items() if table == name}
+        return rows.assign(**{column: (counts * each).sum(axis=1) for column, counts in units.items()})

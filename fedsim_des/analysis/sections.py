@@ -1,0 +1,112 @@
+"""What the report says about one sweep point. To add a section, write a function and list it in `SECTIONS`."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fedsim_des.analysis.results import Results
+from fedsim_des.analysis.wording import Comparison, Table, number, percent, plain
+from fedsim_des.core.tables import COLUMNS
+
+
+class Picture(NamedTuple):
+    """A figure with its caption. `name` is its file name when exported, so it holds no user's text."""
+
+    name: str
+    caption: str
+    figure: Figure
+
+
+Blocks = Iterator[Picture | Table]
+
+
+def answer(results: Results, comparison: Comparison) -> Blocks:
+    yield comparison.table()
+    if comparison.target:
+        for measure in dict.fromkeys([comparison.measure, "cost"]):
+            caption = f"{measure.capitalize()} to the target, best first, with 95% intervals."
+            yield Picture(f"{measure}-to-target", caption, results.plot.comparison(measure, point=comparison.point))
+
+
+def curves(results: Results, comparison: Comparison) -> Blocks:
+    metrics, point = results.metric_names, comparison.point
+    if not comparison.metric:
+        yield Picture("rounds", "Rounds done by each seed.", results.plot.progress(point))
+        return
+    pairs = [(comparison.metric, comparison.measure), (comparison.metric, "cost")]
+    pairs += [(metric, comparison.measure) for metric in ("train_loss", "test_accuracy") if metric in metrics]
+    pairs += [("grad_norm", x) for x in ("cost", "local_cost", comparison.measure) if "grad_norm" in metrics]
+    for metric, x in dict.fromkeys(pairs):
+        caption = f"{metric} against {x.replace('_', ' ')}: the median seed, with quartiles shaded."
+        yield Picture(f"{metric}-{x}", caption, results.plot.curves(metric, x, point))
+
+
+def time_spent(results: Results, comparison: Comparison) -> Blocks:
+    if comparison.measure != "time":
+        return
+    caption = "A mean job. Waiting is the time from its end until the server stops waiting for the others."
+    yield Picture("time-breakdown", caption, results.plot.time_breakdown(comparison.point))
+    timeline = results.plot.timeline(comparison.leader, point=comparison.point)
+    yield Picture("timeline", "The first jobs of one run.", timeline)
+
+
+def clients(results: Results, comparison: Comparison) -> Blocks:
+    shares = pd.concat([results.activity.fairness(), results.activity.waste().drop(columns=results.keys)], axis=1)
+    shares = _at(results, shares, comparison)
+    names = {"coverage": "clients used", "jain": "evenness", "slowest_tenth": "held up by a tenth"}
+    for name in ("late", "dropped", "wasted_time", "wasted_bytes", "wasted_energy"):
+        if (shares[name] > 0).any():
+            names[name] = name.replace("_", " ") if "_" in name else f"{name} jobs"
+    caption = (
+        "Evenness is Jain's index of used jobs over clients. Held up by a tenth is the share of contact time spent"
+        " waiting for the worst tenth of clients. Wasted work is that of jobs that were not used."
+    )
+    yield _percentages(caption, shares, ["method"], names)
+    groups = _at(results, results.activity.groups(), comparison)
+    if groups["group"].nunique() > 1:
+        names = {name: name.replace("_", " ") for name in groups.dropna(axis=1, how="all") if name.startswith("of_")}
+        yield _percentages("Each group's shares under each method.", groups, ["method", "group"], names)
+
+
+def setup(results: Results, comparison: Comparison) -> Blocks:
+    yield comparison.setup()
+    fleet = _at(results, results.clients, comparison)
+    drawn = [
+        name for name in fleet.select_dtypes("number") if name not in {*results.sweep, "seed", *COLUMNS["clients"]}
+    ]
+    rows = []
+    for group, own in fleet.groupby("group", sort=False):
+        rows.append([plain(group), "clients", number(len(own) / own["seed"].nunique()), "", ""])
+        for name in ("samples", *drawn):
+            if own[name].notna().any() and own[name].any():
+                rows.append(["", plain(name), *(number(own[name].quantile(q, "nearest")) for q in (0.5, 0.05, 0.95))])
+    caption = "The fleet as drawn, over all seeds, in seconds and bytes."
+    yield Table(caption, ["group", "property", "median", "5th percentile", "95th percentile"], rows, 2)
+
+
+SECTIONS: dict[str, Callable[[Results, Comparison], Blocks]] = {
+    "Comparison": answer,
+    "Curves": curves,
+    "Where the time went": time_spent,
+    "Participation and waste": clients,
+    "Methods and fleet": setup,
+}
+
+
+def overview(results: Results) -> Iterator[Picture]:
+    """The figures that span a sweep."""
+    if len(results.points) > 1 and results.cases:
+        for measure in ("time", "cost"):
+            caption = f"{measure.capitalize()} across the sweep, with 95% intervals. A gap: too few seeds got there."
+            yield Picture(f"sweep-{measure}", caption, results.plot.sweep(measure))
+
+
+def _at(results: Results, rows: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
+    return rows[results.points_of(rows) == comparison.point]
+
+
+def _percentages(caption: str, rows: pd.DataFrame, labels: list[str], names: dict[str, str]) -> Table:
+    cells = pd.concat([rows[labels].map(plain), rows[list(names)].map(percent)], axis=1)
+    return Table(caption, [*labels, *names.values()], cells.to_numpy().tolist(), len(labels))
