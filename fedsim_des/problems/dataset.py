@@ -1,12 +1,13 @@
 """A whole data set: as a reader finds it, and as the engine can use it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.problems.instance import Task
 
 
@@ -33,6 +34,12 @@ class Raw:
     """If given, each `client` is already a position in it, or -1."""
     vocabulary: Sequence[str] | None = None
     """If given, `x` and `y` are both positions in it."""
+
+    @classmethod
+    def of(cls, splits: Iterable[Rows], vocabulary: Sequence[str] | None = None) -> Self:
+        """From the training rows, and then the test rows if there are any."""
+        train, *test = splits
+        return cls(train, test[0] if test else None, vocabulary=vocabulary)
 
 
 @dataclass(frozen=True)
@@ -63,3 +70,20 @@ class Dataset:
     def classes(self) -> NDArray[np.int64] | None:
         """The class of each training row, if a row has just one."""
         return self.train.y if self.task == "classification" and self.train.y.ndim == 1 else None
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    """The rows of all the parts, one after another."""
+    if len(forms := {(p.x.shape[1:], p.y.shape[1:], p.x.dtype.kind == "U", p.y.dtype.kind == "U") for p in parts}) > 1:
+        one, other = (f"x {x}{' text' * tx}, y {y}{' text' * ty}" for x, y, tx, ty in sorted(forms)[:2])
+        raise InputError(f"all rows must have one shape and type, but some have {one} and some {other}")
+    clients = [part.client for part in parts if part.client is not None]
+    x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
+    return Rows(x, y, np.concatenate(clients) if clients else None)
+
+
+def whole_if_possible(labels: list[NDArray]) -> list[NDArray]:
+    """Text formats do not tell 3 from 3.0, so there labels are integers if they all can be."""
+    if all(y.dtype.kind == "f" and (np.abs(y) < 2**53).all() and not (y % 1).any() for y in labels):
+        return [y.astype(np.int64) for y in labels]
+    return labels

@@ -38,7 +38,7 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
         for part, y in zip(parts, labels, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
-    return Dataset(train, task, outputs, *test, client_names=client_names, class_names=class_names)
+    return Dataset(train, task, outputs, test[0] if test else None, None, client_names, class_names)
 
 
 def _checked(rows: Rows, name: str, train: Rows) -> Rows:

@@ -155,7 +155,7 @@ def _standardized(splits: dict[str, Split]) -> dict[str, Split]:
     axes = (0, 2, 3) if train.x.ndim == 4 else tuple(range(train.x.ndim - 1))
     seen = train.x[train.rows]
     mean, deviation = (moment(seen, axes, np.float64, keepdims=True) for moment in (np.mean, np.std))
-    deviation[np.ptp(seen, axes, keepdims=True) == 0] = 1
+    deviation = np.where(np.ptp(seen, axes, keepdims=True) == 0, 1, deviation)
     scaled: dict[int, NDArray] = {}
     for split in splits.values():
         if id(split.x) not in scaled:

@@ -15,11 +15,12 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component, Count
+from fedsim_des.core.usercode import locate
 from fedsim_des.problems.dataset import Dataset, Needs, Raw
 from fedsim_des.problems.encode import encode
 
 CACHED_SETS = 2
-_cache: dict[Hashable, tuple["Stored", Dataset]] = {}
+_cache: dict[Hashable, Dataset] = {}
 
 
 class DataSource(Component, family="data"):
@@ -35,6 +36,17 @@ class DataSource(Component, family="data"):
     def preloaded(self) -> Self:
         """An equivalent source that touches no file, for workers that cannot see ours."""
         return self
+
+    @classmethod
+    def find(cls, kind: Any) -> Any:
+        from fedsim_des.problems.sources.own import OwnData
+
+        code = super().find(kind)
+        if isinstance(kind, str) and not hasattr(code, "__qualname__"):  # An object does not know its own name.
+            source, _, name = kind.rpartition(":")
+            where = locate(source, getattr(kind, "folder", None)) if source.endswith(".py") else source
+            return OwnData(code=code, reference=f"{where}:{name}")
+        return code
 
     @classmethod
     def adopt(cls, code: Any, options: dict[str, Any]) -> Any:
@@ -117,15 +129,12 @@ class Stored(DataSource):
         needs = replace(needs, task=self.task or needs.task)
         with self.located_errors():
             key = (self._carried[0] if self._carried else self._identity(), needs)
-            if not (entry := _cache.pop(key, None)):
+            if not (data := _cache.pop(key, None)):
                 while len(_cache) >= CACHED_SETS:
                     del _cache[next(iter(_cache))]
-                entry = (
-                    self,
-                    encode(self._carried[1] if self._carried else self.read(), needs, self.classes, self.shape),
-                )
-            _cache[key] = entry
-        return entry[1]
+                data = encode(self._carried[1] if self._carried else self.read(), needs, self.classes, self.shape)
+            _cache[key] = data
+        return data
 
     def _identity(self) -> Hashable:
         """Changes whenever `read` could give something else."""

@@ -1,0 +1,115 @@
+"""NumPy archives and LIBSVM text."""
+
+import codecs
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+from zipfile import ZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import ExistingPath
+from fedsim_des.core.tabular import read_bytes
+from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
+from fedsim_des.problems.memory import require_memory
+from fedsim_des.problems.sources.base import Stored, reading
+
+MOST_FEATURES = 10**7
+ARRAYS = ("x", "y", "client", "x_test", "y_test", "client_test")
+
+
+class Npz(Stored, kind="npz"):
+    """From `numpy.savez`: arrays `x` and `y`, and optionally `client`, `x_test`, `y_test`, `client_test`."""
+
+    path: ExistingPath
+    """The file."""
+
+    def paths(self) -> list[Path]:
+        return [self.path]
+
+    def read(self) -> Raw:
+        with reading(self.path, "an archive of NumPy arrays of numbers or text"):
+            with ZipFile(self.path) as archive:
+                require_memory(sum(item.file_size for item in archive.infolist()), str(self.path), "Save fewer rows")
+            with np.load(self.path, allow_pickle=False) as arrays:
+                return from_named_arrays(arrays, str(self.path))
+
+
+def from_named_arrays(arrays: Mapping[str, Any], origin: str) -> Raw:
+    """The data in arrays that are named as in `ARRAYS`, in any letter case; `x_train` is the same as `x`."""
+    names = {name.lower().removesuffix("_train"): name for name in arrays}
+    needed = ["x", "y", *(["x_test", "y_test"] if names.keys() & {"x_test", "y_test"} else [])]
+    if lacking := [name for name in needed if name not in names]:
+        raise InputError(f"{origin} has no array '{lacking[0]}'; it has {', '.join(arrays) or 'none'}")
+    if near := [name for name in names if name not in ARRAYS and (name.startswith("client") or "test" in name)]:
+        raise InputError(f"{origin} has an array '{names[near[0]]}'; the names that are read are {', '.join(ARRAYS)}")
+    found: list[Any] = [as_array(arrays[names[name]]) if name in names else None for name in ARRAYS]
+    return Raw(Rows(*found[:3]), Rows(*found[3:]) if "x_test" in names else None)
+
+
+def as_array(values: Any) -> NDArray:
+    """A list, tensor or pandas object as an array of numbers or text."""
+    array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    return np.array(array.tolist()) if array.dtype == object else array
+
+
+class Libsvm(Stored, kind="libsvm"):
+    """LIBSVM text, `label index:value ...`, perhaps compressed (.gz, .bz2, .xz). It is made dense."""
+
+    path: ExistingPath
+    """The file."""
+    test_path: ExistingPath | None = None
+    """A second file, of test rows."""
+    features: Annotated[int, Field(ge=1, le=MOST_FEATURES)] | None = None
+    """The number of features, if it is more than the highest index in the files."""
+
+    def paths(self) -> list[Path]:
+        return list(filter(None, (self.path, self.test_path)))
+
+    def read(self) -> Raw:
+        inputs, labels = zip(*map(_read_libsvm, self.paths(), ("path", "test_path")), strict=False)
+        first = 0 if any((x.indices == 0).any() for x in inputs) else 1
+        width = max(x.shape[1] for x in inputs) - first
+        if self.features and self.features < width:
+            raise InputError(f"the data has {width:,} features", ("features",))
+        for x in inputs:
+            x.indices -= first
+        inputs = tuple(type(x)((x.data, x.indices, x.indptr), (x.shape[0], self.features or width)) for x in inputs)
+        return Raw.of(map(Rows, inputs, whole_if_possible(list(labels))))
+
+
+def _read_libsvm(path: Path, option: str) -> tuple[Any, NDArray]:
+    with reading(path, "LIBSVM text", option):
+        lines = read_bytes(path).removeprefix(codecs.BOM_UTF8).splitlines()
+        try:
+            return _parse_libsvm(lines)
+        except ValueError as error:
+            good, bad = 0, len(lines)
+            while bad - good > 1:  # The parser does not say where it stopped, so bisect for the line.
+                try:
+                    _parse_libsvm(lines[good : (middle := (good + bad) // 2)])
+                    good = middle
+                except ValueError:
+                    bad = middle
+            raise InputError(f"{path}, line {bad}: expected 'label index:value ...'; {str(error)[:200]}") from None
+
+
+def _parse_libsvm(lines: list[bytes]) -> tuple[Any, NDArray]:
+    from sklearn.datasets import load_svmlight_file
+
+    too_wide = f"an index is above {MOST_FEATURES:,}, and the data is made dense. Renumber or hash the features"
+    try:
+        x, y = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True)
+    except OverflowError:
+        raise ValueError(too_wide) from None
+    if x.shape[1] > MOST_FEATURES + 1:
+        raise ValueError(too_wide)
+    if len(bad := x.indices[~np.isfinite(x.data)]):
+        raise ValueError(f"feature {bad[0]} is not a finite number")
+    if not np.isfinite(y).all():
+        raise ValueError("the label is not a finite number")
+    return x, y

@@ -1,0 +1,177 @@
+"""Data from the user's own code: a function, a torch Dataset, or arrays."""
+
+import inspect
+import random
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+from uuid import uuid4
+
+import numpy as np
+from pydantic import PrivateAttr
+
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.options import plain
+from fedsim_des.core.streams import stream
+from fedsim_des.core.usercode import locate, reference_to
+from fedsim_des.problems.dataset import Raw, Rows, joined
+from fedsim_des.problems.sources.arrays import as_array, from_named_arrays
+from fedsim_des.problems.sources.base import Stored
+
+_FORMS = (
+    "a list or dict with an (x, y) pair or a Dataset for each client; one pair of arrays (x, y); one Dataset; "
+    "or {'train': ..., 'test': ...} with any of these"
+)
+
+
+@dataclass
+class _Loading:
+    """One loading of a scenario. Code can read anything, so what it gave is not trusted at the next one."""
+
+    name: str = field(default_factory=lambda: uuid4().hex, compare=False)
+
+
+class OwnData(Stored):
+    """The user's function, class or object. A function is also given `clients` and `seed`, if it names them."""
+
+    code: Any
+    """The data, or what makes it."""
+    reference: str
+    """The name under which a scenario finds the code."""
+    options: dict[str, Any] = {}  # noqa: RUF012
+    """Keyword arguments for the code. A `path` is relative to the scenario file."""
+
+    _loading: _Loading = PrivateAttr(default_factory=_Loading)
+    _run: dict[str, int] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def wrap(cls, code: Any, options: dict[str, Any]) -> Self:
+        """Share `options` between the code, which has first claim, and this source."""
+        source = code if isinstance(code, cls) else cls(code=code, reference=reference_to(code))
+        taken = source._parameters
+        ours = {key: value for key, value in options.items() if key in Stored.model_fields and key not in taken}
+        theirs = {key: value for key, value in options.items() if key not in ours}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
+            for key in theirs.keys() - taken.keys():
+                raise InputError(unknown(f"option of {source.reference}:", key, {*taken, *Stored.model_fields}), (key,))
+        if isinstance(theirs.get("path"), str | Path):
+            theirs["path"] = locate(theirs["path"])
+        return cls(code=source.code, reference=source.reference, options=theirs, **ours)
+
+    def __plain__(self) -> Any:
+        ours = {key: value for key in Stored.model_fields if (value := getattr(self, key))}
+        return {"kind": self.reference, **plain(ours | self.options)} if ours or self.options else self.reference
+
+    def for_run(self, clients: int | None, seed: int) -> Self | None:
+        run = {key: value for key, value in {"clients": clients, "seed": seed}.items() if key in self._run_keys}
+        if None in run.values():
+            return None
+        source = self.model_copy()
+        source._run = run  # type: ignore[assignment]
+        return source
+
+    def preloaded(self) -> Self:
+        return self if self._run_keys else super().preloaded()
+
+    def paths(self) -> list[Path]:
+        path = self.options.get("path")
+        return [path] if isinstance(path, Path) and path.is_file() else []
+
+    def read(self) -> Raw:
+        try:
+            with _seeded_globals(self._run.get("seed", 0)):
+                return _as_raw(self.code(**self.options, **self._run) if callable(self.code) else self.code)
+        except InputError as error:
+            raise InputError(f"{self.reference}: {error}") from error
+        except Exception as error:
+            raise InputError(f"{self.reference} failed: {type(error).__name__}: {error}") from error
+
+    def _identity(self) -> Hashable:
+        return self._loading.name, *self._run.items(), self.classes, self.shape
+
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.code).parameters if callable(self.code) else {}
+
+    @property
+    def _run_keys(self) -> set[str]:
+        return ({"clients", "seed"} & self._parameters.keys()) - self.options.keys()
+
+
+@contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """So that code which draws from the global generators gives every worker the same data."""
+    key, torch = int(stream(seed, "own data").integers(2**32)), sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+        random.seed(key)
+        np.random.seed(key)  # noqa: NPY002
+        if torch:
+            torch.default_generator.manual_seed(key)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def _as_raw(data: Any) -> Raw:
+    if isinstance(data, Mapping) and any(hasattr(data.get(key), "shape") for key in ("x", "X", "x_train", "X_train")):
+        return from_named_arrays(data, "the result")
+    splits = data if isinstance(data, Mapping) and "train" in data else {"train": data}
+    if others := splits.keys() - {"train", "test"}:
+        raise InputError(unknown("split", others.pop(), ("train", "test")))
+    clients = _per_client(splits["train"])
+    position = {name: place for place, name in enumerate(clients or ())}
+    test = None if splits.get("test") is None else _split(splits["test"], position)
+    return Raw(_split(splits["train"], position), test, None if clients is None else list(clients))
+
+
+def _per_client(data: Any) -> Mapping[Any, Any] | None:
+    return dict(enumerate(data)) if isinstance(data, list) else data if isinstance(data, Mapping) else None
+
+
+def _split(data: Any, position: dict[Any, int]) -> Rows:
+    if (clients := _per_client(data)) is None:
+        if isinstance(data, tuple) and not (data and hasattr(data[0], "shape")):
+            raise InputError(f"a tuple must be a pair of arrays. Expected {_FORMS}")
+        return _rows(data, "the data")
+    parts = ((position.get(name, -1), _rows(part, f"client {name!r}")) for name, part in clients.items())
+    filled = [Rows(rows.x, rows.y, np.full(len(rows.y), place)) for place, rows in parts if len(rows.y)]
+    if not filled:
+        raise InputError("no client has any rows")
+    return joined(filled)
+
+
+def _rows(data: Any, owner: str) -> Rows:
+    if isinstance(data, Mapping) and data.keys() == {"x", "y"}:
+        data = data["x"], data["y"]
+    elif not isinstance(data, tuple | list):
+        data = _stacked(data, owner)
+    if len(data) != 2:
+        raise InputError(f"{owner} has {len(data)} parts, not x and y. Expected {_FORMS}")
+    x, y = map(as_array, data)
+    if not x.ndim or not y.ndim or len(x) != len(y):
+        raise InputError(f"{owner} needs one y for each row of x, but their shapes are {x.shape} and {y.shape}")
+    return Rows(x, y)
+
+
+def _stacked(dataset: Any, owner: str) -> Any:
+    """Read a Dataset through once, so any random transform in it is drawn once."""
+    if type(dataset).__name__ == "TensorDataset":
+        return dataset.tensors
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    streamed = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    if not (indexed or streamed) or hasattr(dataset, "shape") or isinstance(dataset, str):
+        raise InputError(f"{owner} is of type {type(dataset).__name__}. Expected {_FORMS}")
+    x: list[Any] = []
+    y: list[Any] = []
+    for item in dataset if streamed else map(dataset.__getitem__, range(len(dataset))):
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise InputError(f"item {len(x)} of {owner} is not a pair (x, y)")
+        x.append(as_array(item[0]))
+        y.append(as_array(item[1]))
+    return x, y

@@ -1,0 +1,152 @@
+"""Tables with a column of labels: delimited text and Parquet."""
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, field_validator
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import ExistingPath
+from fedsim_des.core.tabular import Table, read_table
+from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
+from fedsim_des.problems.sources.base import Stored, reading
+
+Column = Annotated[str, Field(coerce_numbers_to_str=True)]
+Columns = Annotated[
+    tuple[Column, ...],
+    BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v, json_schema_input_type=str | list[str]),
+]
+
+
+class Tabular(Stored):
+    """A table with one sample to a row."""
+
+    path: ExistingPath
+    """The file."""
+    label: Annotated[Columns, Field(min_length=1)] = ("label",)
+    """The column to predict: numbers or text. For regression, it may be a list of columns."""
+    client: Column | None = None
+    """The column that names each row's client."""
+    features: Columns | None = None
+    """The columns of inputs, all numbers. By default, every other column."""
+    ignore: Columns = ()
+    """Columns that are not inputs, such as an id or a date."""
+    test_path: ExistingPath | None = None
+    """A second file, of test rows, with the same columns in any order."""
+    merge_spellings: bool | None = None
+    """Whether labels or clients such as `Yes`, `yes` and `yes.` are one. Unless it is set, such a mix is an error."""
+
+    def table(self, path: Path) -> Table:
+        raise NotImplementedError
+
+    def paths(self) -> list[Path]:
+        given = filter(None, (self.path, self.test_path))
+        return [file for path in given for file in (sorted(path.rglob("*.parquet")) if path.is_dir() else [path])]
+
+    def read(self) -> Raw:
+        with reading(self.path, "a table"):
+            tables = [self.table(self.path)]
+        features = self._features(tables[0])
+        inputs = [self._inputs(tables[0], features)]
+        if self.test_path:
+            with reading(self.test_path, "a table", "test_path"):
+                tables.append(self.table(self.test_path))
+                inputs.append(self._inputs(tables[1], features))
+        named = [table for table in tables if self.client and (table is tables[0] or table.has(self.client))]
+        clients: list[Any] = self._names(named, self.client) if self.client else []
+        return Raw.of(map(Rows, inputs, self._labels(tables), [*clients, None, None]))
+
+    def _features(self, table: Table) -> list[str]:
+        others = {table.find(name) for name in (*self.label, *self.ignore, *filter(None, [self.client]))}
+        features = [table.find(name) for name in self.features or table.cells]
+        if self.features and (both := [name for name in features if name in map(table.find, self.label)]):
+            raise InputError(f"'{both[0]}' is the label, so it cannot be a feature", ("features",))
+        features = [name for name in features if name not in others]
+        if not features:
+            raise InputError(f"{table.path} has no columns left to use as features")
+        return features
+
+    def _inputs(self, table: Table, features: list[str]) -> NDArray:
+        first = table.cells.columns[0]
+        cells = table.text(first)
+        totals = cells.str.fullmatch(r"(?i)(grand )?(total|sum|average|mean)s?:?") & ~cells.duplicated(keep=False)
+        table.refuse(totals.to_numpy(bool) & (cells.index == cells.index[-1]), first, "remove this row of totals")
+        x = np.empty((len(features), len(table.cells)))
+        for place, name in enumerate(features):
+            try:
+                x[place] = table.numbers(name)
+            except InputError as error:
+                hint = "" if table.looks_numeric(name).any() else ". If this column is no feature, list it in 'ignore'"
+                raise InputError(f"{error}{hint}") from None
+        return x.T
+
+    def _labels(self, tables: list[Table]) -> list[NDArray]:
+        numeric = tables[0].looks_numeric(self.label[0]).mean()
+        # A few words among numbers are mistakes, unless the user says that these are classes.
+        if len(self.label) == 1 and (numeric < 1 if self.task == "classification" else numeric <= 0.5):
+            return self._names(tables, self.label[0])
+        labels = [np.column_stack([table.numbers(name) for name in self.label]) for table in tables]
+        return whole_if_possible(labels) if len(self.label) == 1 else labels
+
+    def _names(self, tables: list[Table], column: str) -> list[NDArray]:
+        """A column of text from each table, under one spelling for each name."""
+        spelling: dict[str, str] = {}
+        names = []
+        for table in tables:
+            cells = table.text(column)
+            absent = cells.str.fullmatch(r"(?i)(|nan|#?n/a|#[a-z/0]+[!?])")
+            table.refuse(absent.to_numpy(bool), column, "every row needs one")
+            codes, distinct = cells.factorize()
+            merged = np.array([spelling.setdefault(_plain_spelling(name), name) for name in distinct])
+            if self.merge_spellings is None and (differs := (merged != np.array(distinct, dtype=str))[codes]).any():
+                other = merged[codes[differs.argmax()]]
+                table.refuse(differs, column, f"another row has '{other}'. Set 'merge_spellings' to true or false")
+            names.append((merged if self.merge_spellings else np.array(distinct, dtype=str))[codes])
+        return names
+
+
+def _plain_spelling(name: str) -> str:
+    return name.casefold().removesuffix(".") if len(name) > 1 else name  # Single letters are classes in both cases.
+
+
+class Parquet(Tabular, kind="parquet"):
+    """A Parquet file, or a folder of them."""
+
+    def table(self, path: Path) -> Table:
+        return _read_parquet(path)
+
+
+class Csv(Tabular, kind="csv"):
+    """Delimited text with a header, perhaps compressed. A file named `.parquet` is read as Parquet."""
+
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. It is needed only if nothing in the file shows whether 1,234 is a thousand or about one."""
+    encoding: str = "utf-8-sig"
+    """The text encoding, such as `cp1252` or `utf-16`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        try:
+            "".encode(codecs.lookup(name).name)
+        except LookupError:
+            raise ValueError("unknown text encoding; try utf-8, cp1252 or utf-16") from None
+        return name
+
+    def table(self, path: Path) -> Table:
+        if path.suffix.lower() == ".parquet":
+            return _read_parquet(path)
+        return read_table(path, self.label, self.decimal, self.encoding)
+
+
+def _read_parquet(path: Path) -> Table:
+    from pyarrow import parquet
+
+    cells = parquet.read_table(path).to_pandas(ignore_metadata=True)
+    if cells.empty:
+        raise InputError(f"{path} has no rows")
+    cells.index += 1
+    return Table(path, cells.loc[:, ~cells.columns.str.startswith("__index_level_")], decimal=".")
