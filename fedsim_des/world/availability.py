@@ -10,8 +10,8 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component, Probability
 from fedsim_des.core.units import Duration, ticks
 from fedsim_des.world.curves import NEVER, to_ticks
-from fedsim_des.world.distributions import Lognormal
-from fedsim_des.world.draws import Site
+from fedsim_des.world.draws import Site, normal_quantile
+from fedsim_des.world.levels import Source
 from fedsim_des.world.presence import Calendars, Daily, Presence, Scheduled, Switching
 from fedsim_des.world.processes import Chain
 from fedsim_des.world.profiles import Per, Span
@@ -21,16 +21,12 @@ def _open_end(value: Any) -> Any:
     return None if value in (math.inf, "inf") else value
 
 
-class Availability(Component, family="availability"):
+class Availability(Component, Source, family="availability"):
     """When clients are online. Going offline kills the job in hand."""
 
     def presence(self, site: Site) -> Presence:
         """The comings and goings of a group's clients."""
         raise NotImplementedError
-
-    def notes(self) -> list[str]:
-        """What the user should know about the files that this reads."""
-        return []
 
 
 class Windows(Availability, kind="windows"):
@@ -78,12 +74,13 @@ class DiurnalAvailability(Availability, kind="diurnal"):
     """The share of the day for which a client is online."""
     peak: Duration = 0
     """The time at which most clients are online."""
-    spread: Span | None = None
+    spread: Duration | None = None
     """The standard deviation of the middles of the clients' stretches; by default a sixth of the period."""
     period: Span = "24h"  # type: ignore[assignment]
     """The length of a day."""
 
     def presence(self, site: Site) -> Presence:
-        middles = self.peak + (self.spread or self.period / 6) * np.log(Lognormal(median=1).quantiles(site.uniforms()))
+        habits = np.fromiter(map(normal_quantile, site.uniforms().tolist()), float, site.count)
+        middles = self.peak + (self.period / 6 if self.spread is None else self.spread) * habits
         length = self.share * self.period
         return Daily(to_ticks((middles - length / 2) % self.period), ticks(length), ticks(self.period))

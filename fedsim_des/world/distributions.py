@@ -13,7 +13,7 @@ from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Component
 from fedsim_des.core.units import Positive
 from fedsim_des.world.draws import Site, fold, normal_quantile, uniform
-from fedsim_des.world.levels import Level, unit_of
+from fedsim_des.world.levels import Level, Source
 
 _GRID = (np.arange(8192) + 0.5) / 8192
 
@@ -28,7 +28,7 @@ class Drawn:
     """The value for a client's index in its group and a job's number."""
 
 
-class Distribution(Component, family="distribution"):
+class Distribution(Component, Source, family="distribution"):
     """A random value. A subclass defines `quantile`, and annotates the parameters that carry a unit as `Level`."""
 
     per: Literal["client", "job"] = "client"
@@ -36,10 +36,12 @@ class Distribution(Component, family="distribution"):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """`{kind: gamma, a: 2}` is short for `{kind: scipy, name: gamma, shapes: {a: 2}}`."""
+        """`{kind: gamma, a: 2}` is short for `{kind: scipy, name: gamma, shapes: {a: 2}}`; measured values are traces too."""
         options = dict(value) if isinstance(value, Mapping) else {"kind": value}
         name = options.pop("kind", None)
-        if not isinstance(name, str) or name.lower() in cls.kinds:
+        if name == "trace" and str(options.get("format")).lower() in ("fedscale", "job_times"):
+            return {"kind": options.pop("format"), **options}
+        if not isinstance(name, str) or name.lower() in (*cls.kinds, "trace"):
             return value
         name = name.lower().removeprefix("scipy.stats").lstrip(":.")
         if ":" in name or _scipy_family(name) is None:
@@ -47,9 +49,15 @@ class Distribution(Component, family="distribution"):
         shared = {key: options.pop(key) for key in ("loc", "scale", "per") if key in options}
         return {"kind": "scipy", "name": name, "shapes": options, **shared}
 
-    @property
-    def unit(self) -> str:
-        return unit_of(self)
+    def fitted(self, units: tuple[str, ...]) -> Self:
+        """Itself, with any option filled in that follows from the units that its key takes."""
+        return self
+
+    @staticmethod
+    def typical(values: np.ndarray, divides: bool) -> float:
+        """The one value that gives the same mean duration as these."""
+        with np.errstate(divide="ignore"):
+            return float(1 / np.mean(1 / values) if divides else values.mean())
 
     def quantile(self, u: float) -> float:
         """The value below which lies the share `u` of all draws."""
@@ -58,10 +66,6 @@ class Distribution(Component, family="distribution"):
     def quantiles(self, u: np.ndarray) -> np.ndarray:
         return np.fromiter(map(self.quantile, u.tolist()), float, len(u))
 
-    def notes(self) -> list[str]:
-        """What the user should know about the files that this reads."""
-        return []
-
     def draw(self, site: Site, divides: bool) -> Drawn:
         """The values of a group's clients. `divides` says that durations fall as the value rises."""
         values = self.quantiles(site.uniforms() if self.per == "client" else _GRID)
@@ -69,11 +73,9 @@ class Distribution(Component, family="distribution"):
             raise InputError("this distribution drew a value that is negative or not a number")
         if self.per == "client":
             return Drawn(values)
-        with np.errstate(divide="ignore"):
-            typical = 1 / np.mean(1 / values) if divides else values.mean()
         key, first, quantile = site.run_key(), site.first, self.quantile
         return Drawn(
-            np.broadcast_to(typical, site.count),
+            np.broadcast_to(self.typical(values, divides), site.count),
             lambda index, number: quantile(uniform(fold(key, first + index), number)),
         )
 

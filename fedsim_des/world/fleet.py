@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import parse_quantity
-from fedsim_des.world.distributions import Distribution, Drawn
+from fedsim_des.world.distributions import Drawn
 from fedsim_des.world.draws import Site
 from fedsim_des.world.groups import Alone, FleetSpec, Group, Server
-from fedsim_des.world.levels import Key
+from fedsim_des.world.levels import Key, Source
 from fedsim_des.world.profiles import Profile
 from fedsim_des.world.values import Value, draw, unit
 
@@ -32,6 +33,7 @@ class Part:
     first: int
     count: int
     seed: int
+    _lasting: dict[str, Drawn] = field(default_factory=dict)
 
     def site(self, purpose: str, run_seed: int | None = None) -> Site:
         return Site(purpose, self.first, self.count, self.seed, self.seed if run_seed is None else run_seed)
@@ -44,7 +46,10 @@ class Part:
         """A key's values, before any profile multiplies them."""
         if isinstance(value, Profile):
             value = parse_quantity(1, "", bare="") if value.base is None else value.base
-        return draw(value, self.site(name, run_seed), self.divides(name))
+        drawn = self._lasting.get(name) or draw(value, self.site(name, run_seed), self.divides(name))
+        if not drawn.per_job:
+            self._lasting[name] = drawn
+        return drawn
 
     def typical(self, name: str, value: Value | Profile) -> np.ndarray:
         """A key's typical values, with those of its profile."""
@@ -69,6 +74,8 @@ class Fleet:
         self.parts: list[Part] = []
         self.notes: list[str] = []
         """What the user should know, such as the records of a trace that were left out."""
+        self.files: list[Path] = []
+        """The trace files that it reads."""
         self._typical: list[dict[str, np.ndarray]] = []
         counts = _counts(groups, clients)
         for index, (group, first) in enumerate(zip(groups, accumulate(counts, initial=0), strict=False)):
@@ -77,7 +84,7 @@ class Fleet:
                 self._add(Part(group, name, first, counts[index], seed), _key(groups, index))
             else:
                 self.notes.append(f"group '{name}' has no clients")
-        self.notes = list(dict.fromkeys(self.notes))
+        self.notes, self.files = list(dict.fromkeys(self.notes)), sorted(set(self.files))
         present = [part.group for part in self.parts]
         self.has_power = any(group.power for group in present)
         self.has_price = any(group.price for group in present)
@@ -92,12 +99,17 @@ class Fleet:
         for path, value in part.group.values().items():
             with _at(*key, *path):
                 typical["_".join(path)] = part.typical("_".join(path), value)
-                self.notes += value.notes() if isinstance(value, Profile | Distribution) else []
-        if availability := part.group.availability:
-            with _at(*key, "availability"):
-                self.notes += availability.notes()
+                self._mention(value, getattr(value, "base", None))
+        with _at(*key, "availability"):
+            self._mention(part.group.availability)
         self.parts.append(part)
         self._typical.append(typical)
+
+    def _mention(self, *values: object) -> None:
+        for value in values:
+            if isinstance(value, Source):
+                self.notes += value.notes()
+                self.files += value.files()
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each client's group and typical values, in seconds, bytes and watts; NaN where a group has no such value."""
@@ -110,7 +122,7 @@ class Fleet:
         return columns
 
     def nominal_times(self, *job: ArrayLike) -> np.ndarray:
-        """Each client's mean seconds for a job of `steps, samples, size_down, size_up, payload`, with links to itself."""
+        """Each client's mean seconds for a job of `steps, samples, size_down, size_up, payload`, on an idle server."""
         return np.concatenate([sum(phases.values()) for _, phases, _ in self._nominal(*job)])
 
     def nominal_energy(self, *job: ArrayLike) -> np.ndarray:

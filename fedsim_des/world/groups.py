@@ -8,6 +8,7 @@ from pydantic import Field, PlainValidator, TypeAdapter, model_validator
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Options, Probability, plain
 from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate
+from fedsim_des.world import traces  # noqa: F401 (registers the kinds that read files)
 from fedsim_des.world.availability import Availability
 from fedsim_des.world.distributions import Distribution
 from fedsim_des.world.levels import check_levels
@@ -28,7 +29,8 @@ def _as_profile(value: Any) -> Profile | None:
     kind = value.get("kind") if isinstance(value, Mapping) else value
     if isinstance(kind, str) and ":" not in kind:
         if kind.lower() in Profile.kinds:
-            return Profile.model_validate(value)
+            measured = kind.lower() == "trace" and Distribution.expand(value) is not value
+            return None if measured else Profile.model_validate(value)
         if kind.lower() not in Distribution.kinds and Distribution.expand(value) is value:
             message = unknown("distribution or profile", kind, [*Distribution.kinds, *Profile.kinds])
             raise InputError(message, ("kind",) if isinstance(value, Mapping) else ())
@@ -46,16 +48,18 @@ def _link(value: Any) -> Value | Profile:
     profile = _as_profile(value)
     if profile is None:
         return _LINK.parse(value)
-    if profile.base is None and not profile.unit:
+    if profile.base is None and not profile.dimension:
         fields, written = type(profile).model_fields, plain(profile)
         if not profile.level_fields or any(written[key] != plain(fields[key].default) for key in profile.level_fields):
-            raise ValueError("a link's profile needs rates such as 20Mbit/s, or a 'base' for its factors to multiply")
+            raise ValueError(
+                "a link's profile needs a rate's unit, as in 20Mbit/s, or a 'base' for its factors to multiply"
+            )
         return profile.model_copy(update={"base": _LINK.parse(DEFAULT_RATE)})
-    check_levels(profile, *((("B/s",), None) if profile.unit else (("",), "")))
+    check_levels(profile, *((("B/s",), None) if profile.dimension else (("",), "")))
     if profile.base is None:
         return profile
     try:
-        return profile.model_copy(update={"base": (_FACTOR if profile.unit else _LINK).parse(profile.base)})
+        return profile.model_copy(update={"base": (_FACTOR if profile.dimension else _LINK).parse(profile.base)})
     except ValueError as error:
         raise InputError(str(error), ("base",)) from None
 
@@ -162,7 +166,7 @@ class Group(Options):
         """Whether `download` or `upload` is in bytes a second, and not a duration per vector."""
         value = getattr(self, link)
         if isinstance(value, Profile):
-            return value.base is None or "B/s" in (value.unit, unit(value.base))
+            return value.base is None or "B/s" in (value.dimension, unit(value.base))
         return unit(value) == "B/s"
 
 

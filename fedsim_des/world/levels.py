@@ -1,6 +1,7 @@
 """Numbers whose unit depends on where they stand: a distribution's mean may be a duration, a rate or a factor."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
@@ -11,6 +12,23 @@ from fedsim_des.core.units import Quantity, parse_quantity
 
 Key = tuple[str | int, ...]
 _UNITS = ("", "s", "s/step", "s/sample", "B/s", "W", "1/B", "1/s")
+
+
+class Source:
+    """What distributions, profiles and availability models have in common."""
+
+    @property
+    def dimension(self) -> str:
+        """The base unit of its values; empty if they are plain numbers."""
+        return next((level.unit for _, level in _levels(self) if level.unit), "")
+
+    def files(self) -> list[Path]:
+        """The files that it reads."""
+        return []
+
+    def notes(self) -> list[str]:
+        """What the user should know about those files."""
+        return []
 
 
 class _Level(Quantity):
@@ -41,11 +59,6 @@ def _levels(value: Any, key: Key = ()) -> Iterator[tuple[Key, Quantity]]:
         for name, item in value if isinstance(value, Options) else enumerate(value):
             if name != "base":
                 yield from _levels(item, (*key, name))
-
-
-def unit_of(options: Options) -> str:
-    """The unit of the levels in these options; empty if they are plain numbers."""
-    return next((level.unit for _, level in _levels(options) if level.unit), "")
 
 
 def check_levels(options: Options, units: tuple[str, ...], bare: str | None) -> None:

@@ -59,7 +59,7 @@ class SharedLink:
         self._changed = False
 
     def send(self, flow: int, amount: int, cap: float, until: int) -> simpy.Event:
-        """Move `amount` at no more than `cap` bytes a second. The event gives what is left at its end, or at `until`."""
+        """Move `amount` at up to `cap` bytes a second. The event gives what is left at its end, or at `until`."""
         self._catch_up()
         limit = round(min(cap, self.capacity) * RATE)
         if tier := self._tiers.get(limit):

@@ -15,7 +15,7 @@ from fedsim_des.core.streams import stream
 from fedsim_des.core.units import Duration, PositiveDuration, ticks
 from fedsim_des.world.curves import NEVER, Curve, Shifted, Table, to_ticks
 from fedsim_des.world.draws import Site, fold
-from fedsim_des.world.levels import Level, check_levels, unit_of
+from fedsim_des.world.levels import Level, Source, check_levels
 from fedsim_des.world.processes import Chain, ChainCurve, DriftCurve
 from fedsim_des.world.values import Units, Value
 
@@ -35,7 +35,7 @@ Span = Annotated[PositiveDuration, AfterValidator(_on_the_clock)]
 """The length of a period, a step or a stay."""
 
 
-class Profile(Component, family="profile"):
+class Profile(Component, Source, family="profile"):
     """A piecewise constant function of time. A subclass defines `shape`, and a field `period` if that repeats."""
 
     level_fields: ClassVar[tuple[str, ...]] = ()
@@ -46,17 +46,9 @@ class Profile(Component, family="profile"):
     per: Per = "group"
     """One shape for the whole `group`, or one for each `client`."""
 
-    @property
-    def unit(self) -> str:
-        return unit_of(self)
-
     def shape(self, rng: np.random.Generator) -> Iterable[tuple[float, float]]:
         """Pairs of a time in seconds, rising from 0, and the value that holds from then on."""
         raise NotImplementedError
-
-    def notes(self) -> list[str]:
-        """What the user should know about the files that this reads."""
-        return []
 
     def curves(self, site: Site) -> Curves:
         """The curve of each client of a group."""
@@ -218,7 +210,7 @@ class Drift(_Random, kind="drift"):
 def check_factor(profile: Profile) -> Profile:
     """Refuse a profile that is not made of plain numbers."""
     check_levels(profile, ("",), "")
-    if profile.unit:
+    if profile.dimension:
         raise ValueError("this key takes plain factors, but the profile's values are rates")
     if profile.base is None:
         return profile

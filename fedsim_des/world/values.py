@@ -36,10 +36,10 @@ class Units:
 
     def parse(self, value: Any) -> Value:
         if names_component(value):
-            distribution = Distribution.model_validate(value)
+            distribution = Distribution.model_validate(value).fitted(self.allowed)
             check_levels(distribution, self.allowed, self.bare)
-            if distribution.unit and distribution.unit not in self.allowed:
-                raise ValueError(f"its values are in {distribution.unit}, which does not fit this key")
+            if distribution.dimension and distribution.dimension not in self.allowed:
+                raise ValueError(f"its values are in {distribution.dimension}, which does not fit this key")
             return distribution
         if isinstance(value, list | tuple | np.ndarray):
             return self._parse_list(value)
@@ -65,6 +65,8 @@ class Units:
 
 def unit(value: Value) -> str:
     """A value's base unit. It may be empty for a distribution of bare numbers."""
+    if isinstance(value, Distribution):
+        return value.dimension
     return value[0].unit if isinstance(value, tuple) else value.unit
 
 

@@ -1,0 +1,99 @@
+"""Measured devices and job times, as distributions."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from fedsim_des.world.distributions import Distribution, Drawn
+from fedsim_des.world.draws import Site, fold, uniform
+from fedsim_des.world.traces.files import LeftOut, Reader, Unit, in_id_order, numbers, one, read_devices
+from fedsim_des.world.traces.text import read_columns
+
+_FORWARD_PASSES = 3
+_KILOBIT = 1024 / 8
+
+
+class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
+    """FedScale's `client_device_capacity`, as a pickle or JSON. A client gets the same device for every key."""
+
+    per: Literal["client"] = "client"
+    """A client keeps its device."""
+    column: Literal["computation", "communication"] | None = None
+    """By default `computation` for `compute`, and `communication` for a link."""
+
+    def fitted(self, units: tuple[str, ...]) -> Self:
+        return self.model_copy(update={"column": self.column or ("communication" if "B/s" in units else "computation")})
+
+    @property
+    def dimension(self) -> str:
+        return "B/s" if self.column == "communication" else "s/sample"
+
+    def draw(self, site: Site, divides: bool) -> Drawn:
+        devices = np.concatenate(self.contents())
+        milliseconds, kilobits = devices[site.deal(len(devices))].T
+        return Drawn(kilobits * _KILOBIT if self.column == "communication" else milliseconds * _FORWARD_PASSES / 1000)
+
+    def _read(self, path: Path, left_out: LeftOut) -> np.ndarray:
+        def capacity(name: Any, record: Any) -> np.ndarray:
+            values = [record.get("computation"), record.get("communication")] if isinstance(record, dict) else None
+            return numbers(name, values, "the numbers 'computation' and 'communication'")
+
+        devices = np.array([capacity(*device) for device in read_devices(path).items()])
+        devices = left_out.keep(devices, np.isfinite(devices).all(axis=1), "with a missing value")
+        devices = left_out.keep(devices, (devices > 0).all(axis=1), "out of range")
+        if not len(devices):
+            raise ValueError("no device has a positive 'computation' and 'communication'")
+        return devices
+
+
+class JobTimes(Reader[dict[str, list[float]]], Distribution, kind="job_times"):
+    """A CSV of measured jobs. Its clients are dealt out, and each job replays one of its client's rows."""
+
+    per: Literal["client", "job"] = "job"
+    """Draw one of the client's rows for each `job`, or one for the `client` to keep."""
+    column: str = "duration"
+    """The column of the values."""
+    unit: Unit = "s"
+    """Their unit, such as `s`, `ms`, `ms/step` or `Mbit/s`."""
+    client_column: str | None = None
+    """The column that says who did each job; by default `client`. Without one, all clients draw from all rows."""
+
+    @property
+    def dimension(self) -> str:
+        return one(self.unit).unit
+
+    def draw(self, site: Site, divides: bool) -> Drawn:
+        merged: dict[str, list[float]] = {}
+        for client, values in (item for file in self.contents() for item in file.items()):
+            merged.setdefault(client, []).extend(values)
+        measured = list(in_id_order(merged).values())
+        dealt, first = site.deal(len(measured)), site.first
+        # One key for all columns, so that a job's phases come from one row.
+        site = replace(site, purpose="job times")
+        if self.per == "client":
+            rows = np.array([len(values) for values in measured])
+            chosen = (np.cumsum(rows) - rows)[dealt] + (site.uniforms() * rows[dealt]).astype(int)
+            return Drawn(np.concatenate(measured)[chosen])
+        key = site.run_key()
+
+        def replay(index: int, number: int) -> float:
+            values = measured[dealt.item(index)]
+            return values[int(uniform(fold(key, first + index), number) * len(values))]
+
+        return Drawn(np.array([self.typical(np.array(values), divides) for values in measured])[dealt], replay)
+
+    def _read(self, path: Path, left_out: LeftOut) -> dict[str, list[float]]:
+        who = self.client_column or "client"
+        columns = read_columns(path, [self.column, *([who] if self.client_column else [])], ["client"])
+        values = columns[self.column].numbers() * one(self.unit)
+        clients = np.array(columns[who].cells if who in columns else ["all"] * len(values), object)
+        rows = left_out.keep(np.arange(len(values)), np.isfinite(values) & (clients != ""), "with a missing value")
+        rows = left_out.keep(rows, values[rows] > 0 if self.dimension == "B/s" else values[rows] >= 0, "out of range")
+        if not len(rows):
+            raise ValueError("it has no usable record")
+        measured: dict[str, list[float]] = {}
+        for client, value in zip(clients[rows], values[rows].tolist(), strict=True):
+            measured.setdefault(client, []).append(value)
+        return measured

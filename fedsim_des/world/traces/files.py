@@ -1,0 +1,178 @@
+"""What all trace readers share: finding files, reading each once, and counting the records that are left out."""
+
+import glob
+import io
+import json
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import Options, UserPath
+from fedsim_des.core.units import Quantity, parse_quantity
+from fedsim_des.world.levels import Source
+
+T = TypeVar("T")
+YEAR = 365 * 86400.0
+MOST_BYTES = 2**30
+Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class LeftOut(Counter[str]):
+    """How many records were left out, for each reason."""
+
+    def keep(self, records: np.ndarray, good: np.ndarray, reason: str) -> np.ndarray:
+        self[reason] += len(good) - int(np.count_nonzero(good))
+        return records[good]
+
+    def keep_plausible_clocks(self, records: np.ndarray) -> np.ndarray:
+        """Leave out the rows whose time, in the first column, is over a year and far from that of the others."""
+        if not len(records):
+            return records
+        low, middle, high = np.quantile(records[:, 0], [0.25, 0.5, 0.75], method="nearest")
+        return self.keep(records, abs(records[:, 0] - middle) <= max(YEAR, 10 * (high - low)), "with a wrong clock")
+
+
+class Reader(Options, Source, Generic[T]):
+    """Options that name files. A subclass reads one file in `_read`."""
+
+    path: UserPath
+    """A file, a folder, or a glob such as `logs/**/*.log`."""
+
+    def files(self) -> list[Path]:
+        if self.path.is_file():
+            return [self.path]
+        found = self.path.rglob("[!.]*") if self.path.is_dir() else _matches(self.path)
+        if files := sorted(path for path in found if path.is_file()):
+            return files
+        raise InputError(f"no file matches {self.path}", ("path",))
+
+    def notes(self) -> list[str]:
+        left_out = +self._loaded()[1]
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.most_common())
+        return [f"{self.path}: records left out: {reasons}"] if left_out else []
+
+    def contents(self) -> list[T]:
+        """What each file holds."""
+        return self._loaded()[0]
+
+    def _read(self, path: Path, left_out: LeftOut) -> T:
+        raise NotImplementedError
+
+    def _loaded(self) -> tuple[list[T], LeftOut]:
+        return _load(self, self._stamps())
+
+    def _stamps(self) -> tuple[tuple[Path, int, int], ...]:
+        """What tells an edited file from the one that was read before."""
+        return tuple((path, (stat := path.stat()).st_mtime_ns, stat.st_size) for path in self.files())
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    """The folders that exist are taken as they are spelt, since brackets in their names are no pattern."""
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    return (root / name for name in glob.iglob(str(pattern.relative_to(root)), root_dir=root, recursive=True))  # noqa: PTH207
+
+
+@lru_cache(16)
+def _load(reader: Reader[T], stamps: tuple[tuple[Path, int, int], ...]) -> tuple[list[T], LeftOut]:
+    contents, left_out = [], LeftOut()
+    for path, _, size in stamps:
+        with _about(path):
+            if size > MOST_BYTES:
+                raise ValueError("a trace file may hold at most 1 GiB")
+            contents.append(reader._read(path, left_out))
+    return contents, left_out
+
+
+@contextmanager
+def _about(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text; save it as that", ("path",)) from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: {error}", ("path",)) from error
+
+
+def one(unit: str) -> Quantity:
+    """One of a column's unit, in base units. `factor` is a plain number."""
+    return parse_quantity(1 if unit == "factor" else f"1 {unit}", "s", "s/step", "s/sample", "B/s", bare="")
+
+
+def _check_unit(unit: str) -> str:
+    try:
+        one(unit)
+    except ValueError:
+        raise ValueError("expected a unit such as s, ms, ms/step, ms/sample, kbit/s or Mbit/s, or 'factor'") from None
+    return unit
+
+
+Unit = Annotated[str, AfterValidator(_check_unit)]
+
+
+class _NumberType:
+    """Stands in for the `numpy.dtype` of a pickled NumPy number."""
+
+    def __init__(self, code: str, *flags: Any) -> None:
+        if code not in ("f4", "f8", "i4", "i8"):
+            raise pickle.UnpicklingError(f"it holds NumPy values of type {code!r}")
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = (">" if state[1] == ">" else "<") + self.code
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Builds containers, text and numbers. It imports nothing, and calls nothing that the file names."""
+
+    def find_class(self, module: str, name: str) -> Callable[..., Any]:
+        match module.partition(".")[0], name:
+            case "numpy", "dtype":
+                return lambda *arguments: _NumberType(*arguments)
+            case "numpy", "scalar":
+                return lambda kind, data: np.frombuffer(data, kind.code).item()
+            case "_codecs", "encode":
+                return lambda text, encoding: text.encode("latin1")
+            case "collections", "OrderedDict":
+                return lambda: {}
+        raise pickle.UnpicklingError(f"it would run code ({module}.{name}), and only plain data is read")
+
+
+def read_devices(path: Path) -> dict[Any, Any]:
+    """A mapping from device ids to their records, from JSON or from a pickle of plain data."""
+    data = path.read_bytes()
+    pickled = data.startswith((b"\x80", b"(d", b"}", b"c"))
+    try:
+        devices = _PlainUnpickler(io.BytesIO(data)).load() if pickled else json.loads(data)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise ValueError(f"cannot read this {'pickle' if pickled else 'JSON'}: {error}") from error
+    if not isinstance(devices, dict) or not devices:
+        raise ValueError("expected a mapping from device ids to their records")
+    return in_id_order(devices)
+
+
+def in_id_order(devices: dict[Any, T]) -> dict[Any, T]:
+    """Sorted by id if all ids are whole numbers, and else as they came."""
+    numbered = all(isinstance(name, int | str) and str(name).isdecimal() for name in devices)
+    return dict(sorted(devices.items(), key=lambda item: int(item[0]))) if numbered else devices
+
+
+def numbers(device: Any, values: Any, expected: str, width: int = 0) -> np.ndarray:
+    """A device's list of numbers, or of rows of `width` numbers. `null` becomes NaN."""
+    rows = values if width else [values]
+    flat = isinstance(rows, list | tuple) and all(
+        isinstance(row, list | tuple)
+        and len(row) == (width or len(row))
+        and all(type(value) is float or value is None or (type(value) is int and abs(value) < 1e300) for value in row)
+        for row in rows
+    )
+    if not flat:
+        raise ValueError(f"device {str(device)[:40]}: expected {expected}")
+    return np.array(values, float).reshape((-1, width) if width else -1)

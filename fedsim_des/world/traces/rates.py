@@ -1,0 +1,165 @@
+"""Measured link rates, as a profile."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, model_validator
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.units import NS, Duration, parse_quantity, ticks
+from fedsim_des.world.curves import Shifted, Table, to_ticks
+from fedsim_des.world.draws import Site
+from fedsim_des.world.profiles import Curves, Per, Profile, Span
+from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Reader, Unit, one
+from fedsim_des.world.traces.text import read_columns, read_numbers
+
+PACKET = 1500
+MOST_STEPS = 10_000_000
+Log = tuple[np.ndarray, np.ndarray]
+"""The edges of a log's steps in seconds from 0, and the value within each step."""
+_IRISH_RATE = "DL_bitrate"
+
+
+def _offset(value: object) -> object:
+    return None if value == "random" else value
+
+
+class Trace(Reader[Table], Profile, kind="trace"):
+    """Measured rates. The files are dealt to the clients, and each loops."""
+
+    format: Annotated[Literal["hsdpa", "belgium", "mahimahi", "two_column", "fcc", "csv", "ireland"], Lowered]
+    """`belgium` is the same as `hsdpa`, `fcc` as `two_column`, and `ireland` as `csv`."""
+    per: Per = "client"
+    """A file and an offset for each `client`, or one of each for the whole `group`."""
+    offset: Annotated[Duration | None, BeforeValidator(_offset)] = None
+    """Where in its file a client is at time 0; by default a random point."""
+    resolution: Span | None = None
+    """Average the values over steps of this length. Each change of rate is an event on a shared server link."""
+    unit: Unit | None = None
+    """The unit of the values, or `factor`: by default Mbit/s for `two_column`, and kbit/s for `DL_bitrate`."""
+    column: str | None = None
+    """For `csv`, the column of the values; by default `DL_bitrate`."""
+    time_column: str | None = None
+    """For `csv`, the column of the times, which are numbers or dates; by default `Timestamp`."""
+    time_unit: str | None = None
+    """The unit of times that are numbers; by default `s`."""
+    date_format: str | None = None
+    """For `csv`, the `strptime` format of dates that do not begin with the year."""
+
+    @model_validator(mode="after")
+    def _fits_format(self) -> Self:
+        refused = [] if self._named else ["column", "time_column", "date_format"]
+        if self.format in ("hsdpa", "belgium", "mahimahi"):
+            refused += ["unit", "time_unit"]
+        for key in refused:
+            if getattr(self, key) is not None:
+                raise InputError(f"the format '{self.format}' does not take this option", (key,))
+        if self.dimension not in ("", "B/s"):
+            raise InputError("expected a rate's unit such as Mbit/s, or 'factor'", ("unit",))
+        try:
+            self._tick()
+        except ValueError:
+            raise InputError("expected a unit of time such as s or ms", ("time_unit",)) from None
+        return self
+
+    @property
+    def _named(self) -> bool:
+        return self.format in ("csv", "ireland")
+
+    def _unit(self) -> str:
+        if self._named:
+            return self.unit or ("kbit/s" if (self.column or _IRISH_RATE).lower() == _IRISH_RATE.lower() else "factor")
+        return self.unit or ("Mbit/s" if self.format in ("two_column", "fcc") else "B/s")
+
+    def _tick(self) -> float:
+        return parse_quantity(f"1 {self.time_unit or 's'}", "s")
+
+    @property
+    def dimension(self) -> str:
+        return one(self._unit()).unit
+
+    def curves(self, site: Site) -> Curves:
+        tables, dealt = self._deal(site)
+        own = self.per == "client"
+        if self.offset is None:
+            # One key for all of a client's traces, so that the two directions of a link stay in step.
+            periods = np.array([table.period or 0 for table in tables])
+            offsets = (replace(site, purpose="trace offset").uniforms() * periods[dealt]).astype(np.int64)
+        else:
+            offsets = np.array([ticks(self.offset) % (table.period or 1) for table in tables])[dealt]
+        return lambda index: Shifted(tables[dealt.item(index * own)], offsets.item(index * own))
+
+    def means(self, site: Site) -> np.ndarray | float:
+        tables, dealt = self._deal(site)
+        means = np.array([table.mean for table in tables])[dealt]
+        return means if self.per == "client" else float(means[0])
+
+    def _deal(self, site: Site) -> tuple[list[Table], np.ndarray]:
+        tables = self.contents()
+        return tables, site.deal(len(tables))
+
+    def _read(self, path: Path, left_out: LeftOut) -> Table:
+        if self.format in ("hsdpa", "belgium"):
+            edges, values = _byte_counts(path, left_out)
+        elif self.format == "mahimahi":
+            edges, values = _packets(path, left_out)
+        else:
+            edges, values = _samples(self._times_and_values(path), left_out)
+        if not 1 / NS <= edges[-1] <= 30 * YEAR:
+            raise ValueError(f"it lasts {edges[-1]:g} s, which cannot be true; check the unit of its times")
+        if self.resolution:
+            edges, values = _average(edges, values, self.resolution)
+        return Table(to_ticks(edges[:-1]), values * one(self._unit()), ticks(edges[-1]))
+
+    def _times_and_values(self, path: Path) -> np.ndarray:
+        if not self._named:
+            return read_numbers(path, 2, (0, 1), "a time and a rate") * (self._tick(), 1)
+        time, value = self.time_column or "Timestamp", self.column or _IRISH_RATE
+        columns = read_columns(path, (time, value))
+        return np.column_stack([columns[time].times(self.date_format, self._tick()), columns[value].numbers()])
+
+
+def _usable(rows: np.ndarray, possible: np.ndarray, left_out: LeftOut) -> np.ndarray:
+    complete = np.isfinite(rows).all(axis=1)
+    rows = left_out.keep(left_out.keep(rows, complete, "with a missing value"), possible[complete], "out of range")
+    if not len(rows):
+        raise ValueError("it has no usable record")
+    return rows
+
+
+def _byte_counts(path: Path, left_out: LeftOut) -> Log:
+    rows = read_numbers(path, 6, (4, 5), "six columns, the last two being bytes and milliseconds")
+    moved, milliseconds = _usable(rows, (rows[:, 0] >= 0) & (rows[:, 1] > 0), left_out).T
+    return np.append(0, np.cumsum(milliseconds)) / 1000, moved / milliseconds * 1000
+
+
+def _packets(path: Path, left_out: LeftOut) -> Log:
+    """A packet stamped t crosses during the millisecond that ends at t, and the last stamp is the period."""
+    rows = read_numbers(path, 1, (0,), "one whole number of milliseconds")
+    stamps = _usable(rows, rows[:, 0] >= 0, left_out)[:, 0]
+    if (stamps % 1).any() or not stamps.max():
+        raise ValueError("expected whole numbers of milliseconds, the last of them above 0")
+    starts, packets = np.unique((stamps - 1) % stamps.max(), return_counts=True)
+    edges = np.unique(np.concatenate([[0], starts, starts + 1]))
+    values = np.zeros(len(edges) - 1)
+    values[edges.searchsorted(starts)] = packets * PACKET * 1000
+    return edges / 1000, values
+
+
+def _samples(rows: np.ndarray, left_out: LeftOut) -> Log:
+    """A value holds until the next time, and the last for the median step. Values at one time are averaged."""
+    rows = left_out.keep_plausible_clocks(_usable(rows, rows[:, 1] >= 0, left_out))
+    times, which = np.unique(rows[:, 0], return_inverse=True)
+    times -= times[0]
+    last = np.median(np.diff(times)) if len(times) > 1 else 1
+    return np.append(times, times[-1] + last), np.bincount(which, rows[:, 1]) / np.bincount(which)
+
+
+def _average(edges: np.ndarray, values: np.ndarray, step: float) -> Log:
+    if edges[-1] / step > MOST_STEPS:
+        raise ValueError(f"this resolution cuts it into more than {MOST_STEPS:,} steps")
+    coarse = np.append(np.arange(0, ticks(edges[-1]), ticks(step)) / NS, edges[-1])
+    done = np.interp(coarse, edges, np.append(0, np.cumsum(values * np.diff(edges))))
+    return coarse, np.maximum(np.diff(done), 0) / np.diff(coarse)
