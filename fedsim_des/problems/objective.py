@@ -129,7 +129,7 @@ class Objective(Options):
         with seeded(seed):
             module = self.model.build(instance.input_shape, instance.outputs).to("cpu", dtype)
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):
-                module.eval()(self._probe(instance)[0])
+                module.eval()(self.probe(instance)[0])
         return module
 
     def sample_losses(self, task: Task) -> Score:
@@ -168,7 +168,7 @@ class Objective(Options):
             raise ValueError("it has no trainable parameters")
 
     def _check_code(self, instance: Instance, name: str) -> None:
-        x, y = self._probe(instance)
+        x, y = self.probe(instance)
         cause = f"{name} fails on a batch of shape {tuple(x.shape)}"
         outputs = _attempt(cause, ("model",), self.module(instance).train(), x)
         if self.loss is None:
@@ -182,7 +182,8 @@ class Objective(Options):
         for key, metric in self.metrics.items():
             _attempt(f"metric {key} fails", ("metrics", key), metric, outputs, y)
 
-    def _probe(self, instance: Instance) -> "tuple[Tensor, Tensor]":
+    def probe(self, instance: Instance) -> "tuple[Tensor, Tensor]":
+        """A small batch, on which to try the model."""
         import torch
 
         rows = instance.train.rows[np.linspace(0, len(instance.train.rows) - 1, 37).astype(int)]

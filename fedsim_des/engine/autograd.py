@@ -1,0 +1,173 @@
+"""The path that defines every gradient: autograd on the module itself."""
+
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedsim_des.core.streams import stream
+from fedsim_des.engine.arrays import Tensors
+from fedsim_des.engine.path import Batch, Path, Stack
+from fedsim_des.engine.task import Task
+from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.models import seeded, trainable, travelling_buffers
+from fedsim_des.problems.objective import Objective, correct
+
+
+class _Copy(threading.local):
+    """A thread's own module."""
+
+    def __init__(self, template: nn.Module) -> None:
+        self.module = copy.deepcopy(template).train()
+        self.parameters = list(trainable(self.module).values())
+        self.names = list(travelling_buffers(self.module))
+        self.bound: Stack | None = None
+        self.training = True
+
+
+class Looped(Path):
+    """One lane at a time. The module's parameters are views of that lane's vector."""
+
+    def __init__(self, objective: Objective, arrays: Tensors, instance: Instance) -> None:
+        super().__init__(objective, arrays)
+        self.device = arrays.device
+        template = objective.module(instance).to(self.device)
+        self.own = _Copy(template)
+        self.initial_buffers = flat_buffers(template)
+        self.shapes = [parameter.shape for parameter in self.own.parameters]
+        self.size = sum(shape.numel() for shape in self.shapes)
+        self.loss = objective.sample_losses(instance.task)
+        if any(isinstance(layer, _BatchNorm) for layer in template.modules()):
+            self.piece = 2**62  # Its statistics are those of the whole batch.
+        self.random, self.values = self._probe(copy.deepcopy(template), instance)
+
+    def _probe(self, module: nn.Module, instance: Instance) -> tuple[bool, int]:
+        """Whether training draws random numbers, and the values that it keeps for each sample."""
+        x, y = self.objective.probe(instance)
+        kept: list[int] = []
+
+        def keep(tensor: Tensor) -> Tensor:
+            kept.append(tensor.numel())
+            return tensor
+
+        with seeded(0), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            before = torch.get_rng_state()
+            self.loss(module.cpu().train()(x), y)
+            return not torch.equal(before, torch.get_rng_state()), max(1, (sum(kept) - self.size) // len(x))
+
+    def lanes(self, width: int) -> int:
+        return 1
+
+    def sweep_rows(self, lanes: int) -> int:
+        return min(4096, max(32, (2**22 if self.arrays.on_host else 2**28) // self.values))
+
+    def heavy(self, width: int) -> bool:
+        # Dropout draws from the one global generator, which threads cannot share.
+        return self.arrays.on_host and not self.random and self.size + width * self.values >= 200_000
+
+    def begin(self, tasks: Sequence[Task]) -> None:
+        (task,) = tasks
+        self._load(task.buffers, dropout_seed(task) if self.random else 0)
+
+    def begin_evaluation(self, buffers: NDArray[np.float64] | None) -> None:
+        self._load(buffers, 0)
+
+    def _load(self, buffers: NDArray[np.float64] | None, seed: int) -> None:
+        (torch.default_generator.manual_seed if self.arrays.on_host else torch.manual_seed)(seed)
+        if self.own.names:
+            given = self.initial_buffers if buffers is None else buffers
+            set_buffers(self.own.module, self.own.names, given)
+
+    def buffers(self) -> NDArray[np.float64] | None:
+        return flat_buffers(self.own.module, self.own.names)
+
+    def bind(self, flat: Tensor) -> Stack:
+        parts = flat[0].split([shape.numel() for shape in self.shapes])
+        return Stack(flat, [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)])
+
+    def _forward(self, at: Stack, x: Tensor, train: bool) -> Any:
+        own = self.own
+        if own.bound is not at:
+            own.bound = at
+            for parameter, part in zip(own.parameters, at.parts, strict=True):
+                parameter.data = part
+        if own.training != train:
+            own.training = train
+            own.module.train(train)
+        x = x.flatten(1) if self.objective.model.flat_input else x
+        if train and len(x) == 1:
+            with _single_sample(own.module):
+                return own.module(x)
+        return own.module(x)
+
+    def add_gradient(
+        self, at: Stack, batch: Batch, into: Stack, keep: Any = None, losses: bool = False, train: bool = True
+    ) -> Any:
+        x, y, weights, filled = batch.x[0], batch.targets[0], batch.weights[0], batch.filled
+        padding = len(x) - filled
+        if padding:
+            x, y, weights = x[:filled], y[:filled], weights[:filled]
+        found, gradients = weights, []
+        if filled:
+            found = self.loss(self._forward(at, x, train), y)
+            gradients = torch.autograd.grad(found, self.own.parameters, weights.to(found.dtype), allow_unused=True)
+        if keep is not None:
+            into.flat.mul_(keep)
+        for part, gradient in zip(into.parts, gradients, strict=False):
+            if gradient is not None:
+                part.add_(gradient)
+        return nn.functional.pad(found.detach(), (0, padding))[None] if losses else None
+
+    @torch.no_grad()
+    def outputs(self, at: Stack, x: Tensor) -> Any:
+        return self._forward(at, x[0].clone(), train=False)  # The module may change its input in place.
+
+    @torch.no_grad()
+    def losses(self, outputs: Any, y: Tensor) -> Tensor:
+        return self.loss(outputs, y[0])[None]
+
+    def correct(self, outputs: Any, y: Tensor) -> Tensor:
+        return correct(outputs if isinstance(outputs, Tensor) else outputs[0], y[0])[None]
+
+    def as_module_gives(self, outputs: Any, lane: int) -> Any:
+        return outputs
+
+
+def dropout_seed(task: Task) -> int:
+    """What torch's generator is seeded with when this job begins."""
+    return int(stream(task.seed, "dropout", task.client, task.number).integers(2**63))
+
+
+def flat_buffers(module: nn.Module, names: Sequence[str] | None = None) -> NDArray[np.float64] | None:
+    names = list(travelling_buffers(module)) if names is None else names
+    return torch.cat([module.get_buffer(name).flatten().double() for name in names]).cpu().numpy() if names else None
+
+
+def set_buffers(module: nn.Module, names: Sequence[str], values: Any) -> None:
+    buffers = [module.get_buffer(name) for name in names]
+    for buffer, part in zip(buffers, torch.tensor(values).split([b.numel() for b in buffers]), strict=True):
+        buffer.detach().copy_((part if buffer.is_floating_point() else part.round()).view(buffer.shape))
+
+
+@contextmanager
+def _single_sample(module: nn.Module) -> Iterator[None]:
+    """BatchNorm cannot train on one value a channel, so there it uses its running statistics."""
+
+    def choose_mode(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+    norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    hooks = [layer.register_forward_pre_hook(choose_mode) for layer in norms]
+    try:
+        yield
+    finally:
+        for layer, hook in zip(norms, hooks, strict=True):
+            hook.remove()
+            layer.training = True

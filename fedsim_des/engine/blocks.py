@@ -1,0 +1,55 @@
+"""Sorting jobs into blocks. Only the jobs decide, so the number of threads changes no result."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from fedsim_des.core.work import Descend, Gradient, Work
+from fedsim_des.engine.batches import calls
+from fedsim_des.engine.path import Path
+from fedsim_des.engine.task import Task
+
+_INDICES = 2**22
+"""The most minibatch rows that a block draws ahead."""
+_FREE_PADDING = 32
+"""This many rows of padding cost less than a further block."""
+
+
+class Block(NamedTuple):
+    members: list[int]
+    """Positions in the list of tasks, longest job first."""
+    width: int
+
+
+def blocks(path: Path, tasks: Sequence[Task]) -> Iterator[Block]:
+    """Jobs share a block if they take the same route and read about as many rows at a step."""
+    groups: dict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, task in enumerate(tasks):
+        work, offsets = task.work, task.instance.offsets
+        rows = offsets.item(task.client + 1) - offsets.item(task.client)
+        groups[_route(work)].append((-min(work.batch_size or rows, rows), -calls(task), index))
+    for group in groups.values():
+        group.sort()
+        start = 0
+        while start < len(group):
+            width = max(1, -group[start][0])
+            narrowest = 0.75 * width - (0 if path.heavy(width) else _FREE_PADDING)
+            end = next((i for i in range(start + 1, len(group)) if -group[i][0] < narrowest), len(group))
+            yield from _split(path, sorted(entry[1:] for entry in group[start:end]), width)
+            start = end
+
+
+def _split(path: Path, jobs: list[tuple[int, int]], width: int) -> Iterator[Block]:
+    """Equal blocks of a size that suits the path; an even number of them if they are worth a thread each."""
+    most = max(1, min(path.lanes(width), _INDICES // (width * max(1, -jobs[0][0]))))
+    count = -(-len(jobs) // most)
+    if path.heavy(width):
+        count = min(count + count % 2, len(jobs))
+    for part in range(count):
+        yield Block([index for _, index in jobs[part * len(jobs) // count : (part + 1) * len(jobs) // count]], width)
+
+
+def _route(work: Work) -> Hashable:
+    if isinstance(work, Descend):
+        return Descend, work.optimizer, work.best, work.statistics
+    return (Gradient, len(work.points), work.statistics) if isinstance(work, Gradient) else None

@@ -1,0 +1,204 @@
+"""The three kinds of work, for a block of jobs on any path. The descent rule is written here and nowhere else."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedsim_des.core.work import SGD, Adam, Descend, LocalOptimizer, Result, Statistic, Vector
+from fedsim_des.engine.arrays import Array
+from fedsim_des.engine.batches import Batches
+from fedsim_des.engine.path import Batch, Path, Stack
+from fedsim_des.engine.task import Task
+
+
+def losses(path: Path, tasks: Sequence[Task]) -> list[Result]:
+    works: list[Any] = [task.work for task in tasks]
+    batches, point = Batches(path, tasks), path.bind(path.arrays.floats([work.point for work in works]))
+    path.begin(tasks)
+    tally = _Tally(path, len(tasks), frozenset({"loss"}))
+    tally.pending += [path.losses(path.outputs(point, x), y) for x, y in batches.plain()]
+    tally.settle(path.arrays.floats(batches.real))
+    return tally.report([Result() for _ in tasks], batches.calls)
+
+
+def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
+    works: list[Any] = [task.work for task in tasks]
+    batches, tally = Batches(path, tasks), _Tally(path, len(tasks), works[0].statistics)
+    found: list[list[Vector]] = []
+    pieces = None
+    for points in zip(*(work.points for work in works), strict=True):
+        if not isinstance(pieces, list):  # Rows that fit in one piece are gathered once for all points.
+            _, real, (pieces,) = next(batches.phases())
+        path.begin(tasks)
+        gradient = path.bind(path.arrays.empty(len(tasks), path.size))
+        _gradient(path, path.bind(path.arrays.floats(points)), pieces, gradient, None if found else tally)
+        tally.settle(real)
+        found.append(_rows(path, gradient.flat))
+    results = [Result(gradients=tuple(each[lane] for each in found)) for lane in range(len(tasks))]
+    return tally.report(results, batches.calls)
+
+
+def descents(path: Path, tasks: Sequence[Task]) -> list[Result]:
+    """The jobs come longest first, and agree in optimizer, `best` and statistics. `recentre` is already in `shift`."""
+    works: list[Any] = [task.work for task in tasks]
+    batches, tally = Batches(path, tasks), _Tally(path, len(tasks), works[0].statistics)
+    descent = _Descent(path, works, tally, whole=batches.width <= path.piece)
+    ends = descent.y.flat if descent.best is None else descent.best
+    path.begin(tasks)
+    for lanes, real, steps in batches.phases(np.array([-work.lr for work in works]) if descent.folded else 1.0):
+        descent.narrow(lanes)
+        for pieces in steps:
+            descent.step(pieces)
+        tally.settle(real)
+    return tally.report([Result(x, buffers=path.buffers()) for x in _rows(path, ends)], batches.calls)
+
+
+def _gradient(path: Path, at: Stack, pieces: Iterable[Batch], into: Stack, tally: "_Tally | None") -> None:
+    path.regulariser_gradient(at.flat, into.flat)
+    for batch in pieces:
+        if tally and tally.wants_losses:
+            tally.pending.append(path.add_gradient(at, batch, into, losses=True))
+        else:
+            path.add_gradient(at, batch, into)
+    if tally and tally.wants_norms:
+        tally.norms.append(_squared_norms(path, into.flat))
+
+
+def _squared_norms(path: Path, vectors: Array) -> Array:
+    return (np if isinstance(vectors, np.ndarray) else path.xp.linalg).vecdot(vectors, vectors)
+
+
+def _rows(path: Path, vectors: Array) -> list[Vector]:
+    # Copies, so that an algorithm which keeps one reply does not keep the whole block alive.
+    rows = path.arrays.get(vectors)
+    return [row.copy() for row in rows] if len(rows) > 1 else [rows[0]]
+
+
+class _Descent:
+    """The iterates of a block. Every array here has a row for each lane that is still working."""
+
+    def __init__(self, path: Path, works: Sequence[Descend], tally: "_Tally", whole: bool) -> None:
+        arrays, first = path.arrays, works[0]
+        self.path, self.tally, self.count = path, tally, 0
+        self.optimizer: LocalOptimizer | None = None if first.optimizer == _PLAIN else first.optimizer
+        self.y = path.bind(arrays.floats([work.start for work in works]))
+        self.lr = arrays.column([work.lr for work in works])
+        self.shift = self.prox = self.anchor = self.keep = self.best = self.shortest = None
+        self.velocity = self.variance = None
+        if any(work.shift is not None for work in works):
+            self.shift = arrays.floats([np.zeros(path.size) if work.shift is None else work.shift for work in works])
+        if any(work.prox for work in works):
+            self.prox = arrays.column([work.prox for work in works])
+            self.anchor = arrays.floats([work.start if work.anchor is None else work.anchor for work in works])
+        if first.best:
+            self.best = self.y.flat + 0
+        self.folded = whole and not (self.optimizer or first.best or tally.wants_norms or path.objective.penalty)
+        """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, which needs no gradient in memory."""
+        if self.folded:
+            self._fold(works)
+        self.bracket = path.bind(arrays.empty(len(works), path.size)) if not self.folded else self.y
+
+    def _fold(self, works: Sequence[Descend]) -> None:
+        l2 = self.path.objective.l2
+        if l2 or self.prox is not None:
+            self.keep = self.path.arrays.column([1 - work.lr * (l2 + work.prox) for work in works])
+        if self.prox is not None:
+            self.shift = (0 if self.shift is None else self.shift) - self.prox * self.anchor
+        if self.shift is not None:
+            self.shift *= self.lr
+
+    def narrow(self, lanes: int) -> None:
+        """Leave the finished lanes where they are."""
+        if lanes < len(self.y.flat):
+            for name, value in vars(self).items():
+                if isinstance(value, Stack):
+                    setattr(self, name, self.path.bind(value.flat[:lanes]))
+                elif getattr(value, "ndim", 0):
+                    setattr(self, name, value[:lanes])
+
+    def step(self, pieces: Sequence[Batch]) -> None:
+        y, bracket = self.y.flat, self.bracket.flat
+        if self.folded:
+            losses = self.path.add_gradient(self.y, pieces[0], self.y, self.keep, self.tally.wants_losses)
+            if losses is not None:
+                self.tally.pending.append(losses)
+            if self.shift is not None:
+                y -= self.shift
+            return
+        _gradient(self.path, self.y, pieces, self.bracket, self.tally)
+        if self.shift is not None:
+            bracket += self.shift
+        if self.prox is not None:
+            bracket += self.prox * (y - self.anchor)
+        if self.best is not None and self.count:
+            self._keep_best(y, _squared_norms(self.path, bracket)[:, None])
+        self.count += 1
+        if self.optimizer:
+            bracket = self._direction(self.optimizer, y, bracket)
+        bracket *= self.lr
+        y -= bracket
+
+    def _keep_best(self, y: Array, length: Array) -> None:
+        where, best = self.path.xp.where, self.best
+        better = length < self.shortest if self.count > 1 else self.path.xp.ones_like(length, dtype=bool)
+        best[:] = where(better, y, best)  # type: ignore[index]
+        self.shortest = where(better, length, self.shortest) if self.count > 1 else length
+
+    def _direction(self, optimizer: LocalOptimizer, y: Array, gradient: Array) -> Array:
+        xp = self.path.xp
+        if optimizer.clip:
+            gradient *= (optimizer.clip / (xp.sqrt(_squared_norms(self.path, gradient)) + 1e-6)).clip(max=1)[:, None]
+        if optimizer.weight_decay:
+            gradient += optimizer.weight_decay * y
+        if self.count == 1:
+            self.velocity, self.variance = xp.zeros_like(y), xp.zeros_like(y)
+        if isinstance(optimizer, Adam):
+            first, second = optimizer.betas
+            self.velocity += (1 - first) * (gradient - self.velocity)
+            self.variance += (1 - second) * (gradient * gradient - self.variance)
+            spread = xp.sqrt(self.variance) * (1 - second**self.count) ** -0.5 + optimizer.eps
+            return self.velocity / spread * (1 / (1 - first**self.count))
+        if isinstance(optimizer, SGD) and optimizer.momentum:
+            gradient += optimizer.momentum * self.velocity
+            self.velocity[:] = gradient
+        return gradient
+
+
+_PLAIN = SGD()
+
+
+class _Tally:
+    """The statistics of a block. Each step only appends; the sums are taken once a phase."""
+
+    def __init__(self, path: Path, lanes: int, wanted: frozenset[Statistic]) -> None:
+        self.path, self.wanted = path, wanted
+        self.wants_norms, self.wants_losses = "grad_norm" in wanted, bool(wanted - {"grad_norm"})
+        self.pending: list[Array] = []
+        self.norms: list[Array] = []
+        self.sums = path.arrays.put(np.zeros((4, lanes))) if wanted else None
+        """Of samples, losses, squared losses and squared norms."""
+
+    def settle(self, real: Array) -> None:
+        xp, (_, lanes, width) = self.path.xp, real.shape
+        if self.pending:
+            losses = xp.concatenate(self.pending, axis=1).reshape(lanes, -1, width)
+            real = real.swapaxes(0, 1)
+            counted = losses * real
+            self.sums[0, :lanes] += real.sum((1, 2)) * (losses.shape[1] // real.shape[1])
+            self.sums[1, :lanes] += counted.sum((1, 2))
+            self.sums[2, :lanes] += (counted * losses).sum((1, 2))
+        if self.norms:
+            self.sums[3, :lanes] += xp.concatenate(self.norms).reshape(-1, lanes).sum(0)
+        self.pending, self.norms = [], []
+
+    def report(self, results: list[Result], calls: Sequence[int]) -> list[Result]:
+        if self.wanted:
+            samples, loss, squared, norms = self.path.arrays.get(self.sums)
+            samples = np.maximum(samples, 1)
+            values = {"loss": loss / samples, "squared_loss": squared / samples}
+            values["grad_norm"] = np.sqrt(norms / np.maximum(calls, 1))
+            for name in self.wanted:
+                for result, value in zip(results, values[name].tolist(), strict=True):
+                    setattr(result, name, value)
+        return results
