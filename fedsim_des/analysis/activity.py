@@ -38,6 +38,7 @@ class Activity:
             shares[f"wasted_{amount}"] = totals[f"wasted_{amount}"] / totals[amount]
         return self._folder.by_case(shares)
 
+    @remembered
     def stragglers(self) -> pd.DataFrame:
         """Who held rounds up: the contacts in which a client was the slowest, their seconds, and its share of those."""
         held = self._held.sort_values(["run", "seconds"], ascending=[True, False], ignore_index=True)

@@ -9,24 +9,23 @@ from fedsim_des.core.errors import InputError, unknown
 
 
 @remembered
-def curves(folder: Folder, metric: str = "train_loss", x: str = "time", points: int = 200) -> pd.DataFrame:
-    """The median and quartiles over seeds of a metric, at `points` values of `x`.
+def curves(folder: Folder, metric: str = "train_loss", x: str = "time", steps: int = 200) -> pd.DataFrame:
+    """The median and quartiles over seeds of a metric, on a grid of `x` with `steps` steps.
 
     A run has the value of its latest evaluation, and keeps its last one when it ends, so that no seed drops out.
-    One that diverged or crashed is infinitely bad from then on. A method's curve ends with its longest run.
+    One that diverged or crashed is infinitely bad from then on. A curve ends when most of its runs have.
     """
     check_metric(folder, metric)
     if x not in MEASURES:
         raise InputError(unknown("axis", x, MEASURES))
-    courses, worst = _courses(folder, metric, "round" if x == "rounds" else x), _worst(metric)
+    courses, worst = _courses(folder, metric, "round" if x == "rounds" else x), _worst(folder, metric)
     status, spent = folder.runs["status"].to_numpy(), folder.runs[x].fillna(0).to_numpy()
-    ends = np.array([along.max(initial=0) for along, _ in courses])
-    limits = pd.Series(ends).groupby(folder.points_of(folder.runs)).max()
+    lasts = np.array([np.nan_to_num(along).max(initial=0) for along, _ in courses])
+    ends = pd.Series([np.quantile(lasts[case.runs], 0.5, method="higher") for case in folder.cases])
+    grids = {point: _grid(own, steps) for point, own in ends.groupby(np.array([case.point for case in folder.cases]))}
     frames = []
-    for case in folder.cases:
-        end = ends[case.runs].max()
-        grid = np.linspace(0, limits[case.point], points)
-        grid = np.append(grid[grid < end], end)
+    for case, end in zip(folder.cases, ends, strict=True):
+        grid = np.append(grids[case.point][grids[case.point] < end], end)
         table = np.empty((len(case.runs), len(grid)))
         for row, run in zip(table, case.runs, strict=True):
             along, values = courses[run]
@@ -42,13 +41,22 @@ def curves(folder: Folder, metric: str = "train_loss", x: str = "time", points: 
 
 def final_values(folder: Folder, metric: str) -> list[float]:
     """For each case, the median over seeds of a metric's last value; a run that diverged or crashed is the worst."""
-    last = np.array([values[-1] if len(values) else _worst(metric) for _, values in _courses(folder, metric, "round")])
-    last[folder.runs["status"].isin(["diverged", "error"])] = _worst(metric)
+    worst = _worst(folder, metric)
+    last = np.array([values[-1] if len(values) else worst for _, values in _courses(folder, metric, "round")])
+    last[folder.runs["status"].isin(["diverged", "error"])] = worst
     return [float(_quantile(last[case.runs], 0.5)) for case in folder.cases]
 
 
-def _worst(metric: str) -> float:
-    return -np.inf if higher_is_better(metric) else np.inf
+def _grid(ends: pd.Series, steps: int) -> np.ndarray:
+    """Even steps to the last end, and finer ones near zero if some curve ends far sooner."""
+    scales = [ends.max()]
+    while scales[-1] / 4 > ends[ends > 0].min():
+        scales.append(scales[-1] / 4)
+    return np.unique(np.outer(scales, np.arange(steps + 1)) / steps)
+
+
+def _worst(folder: Folder, metric: str) -> float:
+    return -np.inf if higher_is_better(folder, metric) else np.inf
 
 
 def _courses(folder: Folder, metric: str, x: str) -> list[tuple[np.ndarray, np.ndarray]]:

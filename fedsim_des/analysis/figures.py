@@ -39,18 +39,25 @@ class Plots:
         index = self._results.point_index(point)
         rows = self._at(self._results.curves(metric, x), index).replace([np.inf, -np.inf], np.nan)
         figure, axes = _figure(3)
-        lines = {}
+        lines, shade = {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
         for method, own in rows.groupby("method", sort=False):
             style = self._style(method)
+            # Without the repeats of a held value, the line joins evaluations instead of forming stairs.
+            own = own[own[metric].ne(own[metric].shift()) | (own[x] == own[x].max())]
             (lines[method],) = axes.plot(own[x], own[metric], linewidth=1.5, **style)
-            axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=0.13)
+            axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
         shown = rows[metric].dropna().tolist()
         if (target := own_target(self._results, index)) and target.metric == metric:
             axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (2, 2)))
-            axes.annotate("target", (0.01, target.threshold), xycoords=("axes fraction", "data"), va="bottom", size=8)
+            side = "bottom" if target.above else "top"
+            axes.annotate("target", (0.01, target.threshold), xycoords=("axes fraction", "data"), va=side, size=8)
             shown.append(target.threshold)
-        if shown and not higher_is_better(metric):
+        if shown and not higher_is_better(self._results, metric):
             _fit_falling(axes, shown, start=rows.loc[rows[x] == 0, metric].max())
+        ends = rows[rows[metric].notna() & (rows[x] > 0)].groupby("method")[x].max()
+        if ends.max() > 20 * ends.min():
+            _log_if_wide(axes, "x", [ends.min() / 50, ends.max()])
+            axes.set_xlim(ends.min() / 50, ends.max())
         axes.set(xlabel=_axis_name(x), ylabel=_label(metric), xmargin=0)
         _legend(figure, lines)
         return figure

@@ -1,7 +1,7 @@
 """Reading a result folder: its manifest, its tables whole, and its large tables batch by batch."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec
@@ -144,11 +144,11 @@ class Folder:
 
     def points_of(self, frame: pd.DataFrame) -> np.ndarray:
         """The sweep point of each row of a frame that has the swept columns."""
-        return self._codes(self._arrow(frame, [*self.sweep])) // (len(self.methods) * len(self._seeds))
+        return self._codes(self._key_table(frame)) // (len(self.methods) * len(self._seeds))
 
     def runs_of(self, frame: pd.DataFrame) -> np.ndarray:
         """The run of each row of a table; -1 where that run has not finished."""
-        return self._runs_of(self._arrow(frame, [*self.keys, "seed"]))
+        return self._runs_of(self._key_table(frame))
 
     def by_case(self, rows: list[dict[str, Any]] | pd.DataFrame) -> pd.DataFrame:
         """A frame from a row for each of `cases`, led by the swept keys and the method."""
@@ -160,7 +160,9 @@ class Folder:
         only = None
         if run is not None:
             only = (ds.field("method") == self.runs["method"][run]) & (ds.field("seed") == self.runs["seed"][run])
-        for rows in _gathered(self._dataset(name).scanner(list({*self.keys, "seed", *columns}), only)):
+        table = self._dataset(name)
+        read = [*self._key_columns(table.schema.names), *columns]
+        for rows in _gathered(table.scanner(read, only, use_threads=False, fragment_readahead=1)):
             runs = self._runs_of(rows)
             wanted = runs >= 0 if run is None else runs == run
             rows = rows.select(columns).append_column("run", pa.array(runs))
@@ -197,9 +199,12 @@ class Folder:
         """The columns that a table has even when no part was written."""
         if name not in COLUMNS:
             return pa.schema([])
-        swept = {key: pa.array([point["values"][key] for point in self.points]).type for key in self.sweep}
+        own = {column: kind for column, (kind, _) in COLUMNS[name].items()}
+        swept = {
+            f"sweep.{key}" if key in own else key: pa.array([point["values"][key] for point in self.points]).type
+            for key in self.sweep
+        }
         method = {} if name == "clients" else {"method": "string"}
-        own = {column: kind for column, (kind, _) in COLUMNS[name].items() if column not in swept}
         return pa.schema({**swept, **method, "seed": "int64", **own})
 
     @cached_property
@@ -208,11 +213,14 @@ class Folder:
 
     @cached_property
     def _run_codes(self) -> np.ndarray:
-        return self._codes(self._arrow(self.runs, [*self.keys, "seed"]))
+        return self._codes(self._key_table(self.runs))
 
-    @staticmethod
-    def _arrow(frame: pd.DataFrame, columns: list[str]) -> pa.Table:
-        return pa.table({"": pa.nulls(len(frame)), **{name: pa.array(frame[name]) for name in columns}})
+    def _key_columns(self, names: Collection[str]) -> list[str]:
+        """Those of a table's columns that tell its runs apart."""
+        return [name for name in (*(_swept(key, names) for key in self.sweep), "method", "seed") if name in names]
+
+    def _key_table(self, frame: pd.DataFrame) -> pa.Table:
+        return pa.Table.from_pandas(frame[self._key_columns(frame.columns)], preserve_index=False, nthreads=1)
 
     def _runs_of(self, rows: pa.Table) -> np.ndarray:
         return pd.Index(self._run_codes).get_indexer(self._codes(rows))
@@ -223,12 +231,17 @@ class Folder:
         for key in self.sweep:
             values = [point["values"][key] for point in self.points]
             levels = list(dict.fromkeys(values))
-            combination = combination * (len(levels) + 1) + _positions(rows, key, levels)
+            combination = combination * (len(levels) + 1) + _positions(rows, _swept(key, rows.column_names), levels)
             of_points = of_points * (len(levels) + 1) + np.array([levels.index(value) for value in values], int)
         point = pd.Index(of_points).get_indexer(combination)
         method, seed = _positions(rows, "method", self.methods), _positions(rows, "seed", self._seeds)
         codes = (point * len(self.methods) + method) * len(self._seeds) + seed
         return np.where((point < 0) | (method < 0) | (seed < 0), -1, codes)
+
+
+def _swept(key: str, columns: Collection[str]) -> str:
+    """A swept key's column. It has a prefix in a table that has its own of that name, as `contacts` has `clients`."""
+    return f"sweep.{key}" if f"sweep.{key}" in columns else key
 
 
 def _positions(rows: pa.Table, column: str, values: list[Any]) -> np.ndarray:

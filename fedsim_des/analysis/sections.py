@@ -28,6 +28,8 @@ def answer(results: Results, comparison: Comparison) -> Blocks:
         for measure in dict.fromkeys([comparison.measure, "cost"]):
             caption = f"{measure.capitalize()} to the target, best first, with 95% intervals."
             yield Picture(f"{measure}-to-target", caption, results.plot.comparison(measure, point=comparison.point))
+    if comparison.decided and len(comparison.rows) > 2:
+        yield comparison.leads()
 
 
 def curves(results: Results, comparison: Comparison) -> Blocks:
@@ -50,6 +52,15 @@ def time_spent(results: Results, comparison: Comparison) -> Blocks:
     yield Picture("time-breakdown", caption, results.plot.time_breakdown(comparison.point))
     timeline = results.plot.timeline(comparison.leader, point=comparison.point)
     yield Picture("timeline", "The first jobs of one run.", timeline)
+    run = results.runs.iloc[results.run_index(comparison.leader, point=comparison.point)]
+    held = _at(results, results.activity.stragglers(), comparison)
+    held = held[(held["method"] == run["method"]) & (held["seed"] == run["seed"])].head(5)
+    rows = [
+        [str(row.client), plain(row.group), str(row.contacts), number(row.seconds), percent(row.share)]
+        for row in held.itertuples()
+    ]
+    caption = "The clients that held that run up longest, by being the slowest of a contact."
+    yield Table(caption, ["client", "group", "contacts", "seconds", "share of contact time"], rows, 2)
 
 
 def clients(results: Results, comparison: Comparison) -> Blocks:

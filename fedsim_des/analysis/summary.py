@@ -24,7 +24,7 @@ def summary(folder: Folder, target: Wanted = None) -> pd.DataFrame:
         reached = arrivals["reached"].to_numpy()
         columns["missed"] = [int((~reached[case.runs]).sum()) for case in cases]
         for measure in MEASURES:
-            if measure in ("time", "cost") or runs[measure].notna().any():
+            if measure in ("time", "cost", "rounds") or runs[measure].notna().any():
                 columns |= _estimates(folder, arrivals, measure, f"{measure}_to_target")
     columns["failed"] = [int(failed[case.runs].sum()) for case in cases]
     rounds = per_round(folder)

@@ -28,8 +28,10 @@ class Target(NamedTuple):
         return f"{self.metric} {'at least' if self.above else 'at most'} {self.threshold:g}{held}"
 
 
-def higher_is_better(metric: str) -> bool:
-    return "accuracy" in metric
+def higher_is_better(folder: Folder, metric: str) -> bool:
+    """As the scenario's target says, if it is on this metric; otherwise only for accuracies."""
+    targets = (point["target"] for point in folder.points if point["target"])
+    return next((target["above"] for target in targets if target["metric"] == metric), metric.endswith("_accuracy"))
 
 
 def check_metric(folder: Folder, metric: str) -> None:
@@ -89,18 +91,20 @@ def _most_at_point(folder: Folder, amounts: pd.DataFrame) -> pd.DataFrame:
 
 def _parse(folder: Folder, target: Mapping[str, Any]) -> Target:
     thresholds = dict(target) if isinstance(target, Mapping) else {}
-    sustain = thresholds.pop("sustain", 1)
+    sustain, above = thresholds.pop("sustain", 1), thresholds.pop("above", None)
+    if thresholds.keys() == {"metric", "threshold"}:
+        thresholds = {thresholds["metric"]: thresholds["threshold"]}
     if len(thresholds) != 1:
         raise InputError(f"a target is one metric and its threshold, such as {{'train_loss': 0.5}}, not {target!r}")
     ((metric, threshold),) = thresholds.items()
     check_metric(folder, metric)
     if not isinstance(threshold, Real) or not np.isfinite(float(threshold)):
         raise InputError(f"the threshold of {metric} must be a finite number, not {threshold!r}")
-    if higher_is_better(metric) and not 0 <= float(threshold) <= 1:
+    if metric.endswith("_accuracy") and not 0 <= float(threshold) <= 1:
         raise InputError(f"{metric} lies between 0 and 1, so {threshold} cannot be its threshold")
     if not isinstance(sustain, int) or sustain < 1:
         raise InputError(f"sustain must be a whole number from 1, not {sustain!r}")
-    return Target(metric, float(threshold), higher_is_better(metric), sustain)
+    return Target(metric, float(threshold), higher_is_better(folder, metric) if above is None else above, sustain)
 
 
 def _first_arrival(folder: Folder, target: Target) -> pd.DataFrame:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from math import inf, isfinite, isnan
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from fedsim_des.analysis.folder import FAILED, Folder
@@ -58,19 +57,16 @@ class Comparison:
         self.metric = self.metric if self.metric in folder.metric_names else None
         # A fleet without delays takes no time, and can be compared only by cost.
         self.measure = "time" if (rows["time"] > 0).any() or rows["time"].isna().all() else "cost"
-
-    @property
-    def leader(self) -> str:
-        """The method that ranks first."""
-        return self._ranked(self.measure)[0]["method"]
+        best = self._ranked(self.measure)[0]
+        self.leader: str = best["method"]
+        # With metrics and no target, quick rounds alone make no winner.
+        self.decided = isfinite(best[self.measure + self.suffix]) and bool(self.target or not self.metric)
 
     def verdict(self) -> list[str]:
         """A headline, then sentences on how much and how surely."""
-        if self.metric and not (self.target and np.isfinite(self.rows[self.measure + self.suffix]).any()):
-            return self._verdict_by_metric(self.metric)
+        if not self.decided:
+            return self._verdict_by_metric(self.metric) if self.metric else ["No method finished enough of its runs."]
         ranked = self._ranked(self.measure)
-        if not isfinite(ranked[0][self.measure + self.suffix]):
-            return ["No method finished enough runs to be compared."]
         best, unit = ranked[0], " s" if self.measure == "time" else ""
         name, amount = plain(best["method"]), number(best[self.measure + self.suffix]) + unit
         if self.target:
@@ -107,6 +103,21 @@ class Comparison:
             caption += f" Seeds that {self.missed} count as censored; > marks a lower bound."
         return Table(caption, header + [name.replace("_", " ", 1) for name in final], rows)
 
+    def leads(self) -> Table:
+        """The leader's paired speed-up over each other method."""
+        rows = []
+        for rival in self._ranked(self.measure)[1:]:
+            lead = self._lead_over(rival["method"])
+            rows.append(
+                [
+                    plain(rival["method"]),
+                    _interval(lead["speedup"], lead["low"], lead["high"]),
+                    f"{lead['wins']}/{lead['seeds']}",
+                ]
+            )
+        caption = f"How many times less {self.measure} {plain(self.leader)} needs, paired by seed [95% interval]."
+        return Table(caption, ["against", "speed-up", "seeds won"], rows)
+
     def setup(self) -> Table:
         """What each method is, and its cost by strategy."""
         options = [name for name in ("algorithm", "sampler", "aggregation") if self.rows[name].notna().any()]
@@ -138,13 +149,16 @@ class Comparison:
         order = self.rows.sort_values([column, self.missed, f"{column}_low"], kind="stable")
         return order.to_dict("records")
 
+    def _lead_over(self, rival: str) -> dict[str, Any]:
+        base, own = (self.folder.case(method, self.point).runs for method in (rival, self.leader))
+        return paired(self._amounts, self.measure, base, own)
+
     def _margin(self, ranked: list[dict[Any, Any]]) -> list[str]:
         """How far the winner is ahead of the next method."""
         if len(ranked) < 2:
             return []
         rival = plain(ranked[1]["method"])
-        best, second = (self.folder.case(row["method"], self.point).runs for row in ranked[:2])
-        lead = paired(self._amounts, self.measure, second, best)
+        lead = self._lead_over(ranked[1]["method"])
         better = "faster" if self.measure == "time" else "cheaper"
         if isnan(lead["speedup"]):
             return []
@@ -161,13 +175,14 @@ class Comparison:
         return [f"{claim} seeds).", sure]
 
     def _verdict_by_metric(self, metric: str) -> list[str]:
-        best = self.rows.sort_values(f"final_{metric}", ascending=not higher_is_better(metric), kind="stable").iloc[0]
+        falls = not higher_is_better(self.folder, metric)
+        best = self.rows.sort_values(f"final_{metric}", ascending=falls, kind="stable").iloc[0]
         value = best[f"final_{metric}"]
         ending = f"{plain(best['method'])} ends with the best {metric}, a median of {value:.4g}."
         ending = ending if isfinite(value) else "Every method diverged or crashed."
         if self.target:
             return [f"No method reached the target{'' if self._all_missed() else ' on enough seeds'}.", ending]
-        return [ending, "Set a `target` to compare the time and cost of reaching it."]
+        return [ending, "Set a target to compare the time and cost of reaching it."]
 
     def _all_missed(self) -> bool:
         return bool((self.rows["missed"] == self.rows["seeds"]).all())
@@ -191,7 +206,7 @@ def study_notes(folder: Folder) -> list[str]:
         notes.insert(0, f"Only {len(folder.runs)} of {planned} runs have finished. Run the study again to resume it.")
     for point in folder.points:
         if len(rules := sorted({method["aggregation"] for method in point["methods"].values()} - {None})) > 1:
-            advice = "Give them one `aggregation` to rule that out."
+            advice = "Give them the same one to rule that out."
             return [
                 *notes,
                 f"The methods differ in aggregation ({', '.join(rules)}), which may explain some of the gap. {advice}",
@@ -200,10 +215,14 @@ def study_notes(folder: Folder) -> list[str]:
 
 
 def _with_interval(row: dict[Any, Any], column: str) -> str:
-    estimate, low, high = row[column], row[f"{column}_low"], row[f"{column}_high"]
+    if column.endswith("target") and row["missed"] == row["seeds"]:
+        return "not reached"
+    return _interval(row[column], row[f"{column}_low"], row[f"{column}_high"])
+
+
+def _interval(estimate: float, low: float, high: float) -> str:
     if estimate == inf:
-        never = row.get("missed", row["failed"]) == row["seeds"]
-        return ("not reached" if column.endswith("target") else "-") if never else f"> {number(low)}"
+        return f"> {number(low)}" if low > 0 else "-"
     if isnan(low) or number(low) == number(high):
         return number(estimate)
     return f"{number(estimate)} [{number(low)}, {number(high)}]"
