@@ -1,6 +1,9 @@
+from itertools import count
 from pathlib import Path
 
 import pytest
+
+import fedsim_des as fd
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +13,28 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    """Runs a scenario into a fresh folder, on one core, and fails on a crashed run unless `crashes` is set."""
+    folders = (tmp_path / f"results-{number}" for number in count())
+
+    def run(scenario, crashes=False, **options):
+        results = fd.run(scenario, **{"out": next(folders), "workers": 1, "report": False} | options)
+        errors = results.runs.query("status == 'error'")["reason"]
+        assert crashes or errors.empty, errors.iloc[0]
+        return results
+
+    return run
+
+
+@pytest.fixture
+def timeline(simulate):
+    """Runs one method timing-only. By default every client takes part in FedAvg."""
+
+    def run(fleet, stop, method=None, **scenario):
+        scenario = {"fleet": fleet, "stop": stop, "methods": {"m": method or {}}, "payload": "1MB"} | scenario
+        return simulate(scenario, timing_only=True)
+
+    return run

@@ -1,0 +1,4 @@
+from fedsim_des.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""Algorithms: what the server and the clients compute. Importing a module registers its kinds."""
+
+from fedsim_des.algorithms import asynchronous, fedavg
+
+__all__ = ["asynchronous", "fedavg"]

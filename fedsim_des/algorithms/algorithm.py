@@ -1,0 +1,78 @@
+"""The interface of an algorithm."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import Component
+from fedsim_des.core.work import Vector
+from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.setting import Setting
+
+
+@dataclass
+class State:
+    """All that a run remembers between rounds. An algorithm that needs more than the model adds fields."""
+
+    x: Vector
+
+
+class Algorithm(Component, family="algorithm"):
+    """A method. Its fields are its options, and `step` makes one round over an explicit state."""
+
+    kind_key = "algorithm"
+
+    async def init(self, fed: Federation) -> Any:
+        """The state before the first round. It may contact clients."""
+        return State(fed.model.x)
+
+    async def step(self, state: Any, fed: Federation) -> Any:
+        """The state after one more update of the model `x`. It never changes `x` in place."""
+        raise NotImplementedError(f"{type(self).__name__} needs an `async def step` method")
+
+    def check(self, setting: Setting) -> None:
+        """Raise `InputError` if this method cannot work in the study."""
+
+    def reads_numbers(self) -> bool:
+        """Whether its contacts depend on the replies' values; if so, it cannot run timing-only."""
+        return True
+
+    def contacts_everyone(self) -> bool:
+        """Whether it ever asks all clients at once, so that its cost depends on `capacity`."""
+        return False
+
+    def vectors_held(self, setting: Setting) -> int:
+        """About how many model-sized vectors a run holds for its clients at once, for the estimate of memory."""
+        return 0
+
+    def describe(self) -> dict[str, str | None]:
+        """Its rules as the summary shows them."""
+        return {"algorithm": self.kind or type(self).__name__, "sampler": None, "aggregation": None}
+
+    @classmethod
+    def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
+        """Whether a key of `defaults` that this algorithm accepts applies to a method with these options of its own."""
+        return True
+
+
+def check_cohort(count: int, setting: Setting, key: str = "cohort", one_contact: bool = True) -> None:
+    """Refuse a number of clients that the fleet does not have, or that one contact cannot reach."""
+    if count > setting.clients:
+        raise InputError(f"this takes {count} clients at once, but the fleet has {setting.clients}", (key,))
+    if one_contact and count > setting.capacity:
+        raise InputError(f"this takes {count} clients in one contact, but costs.capacity is {setting.capacity}", (key,))
+
+
+def ever_contacted(cohort: int, setting: Setting) -> int:
+    """The most clients that a run reaches if it takes `cohort` in each round."""
+    return min(setting.clients, cohort * (setting.stop.rounds or setting.clients))
+
+
+def combine(start: Vector, weights: Iterable[float], vectors: Iterable[Vector]) -> Vector:
+    """`start` plus the weighted sum of `vectors`, added in the order given, as a new vector of the same type."""
+    total = start * 1
+    if len(total):
+        for weight, vector in zip(weights, vectors, strict=True):
+            total += float(weight) * vector
+    return total

@@ -1,0 +1,105 @@
+"""One synchronous round: choose a cohort, wait under a policy, and weigh the replies."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedsim_des.algorithms.algorithm import check_cohort
+from fedsim_des.algorithms.deadlines import Deadline, History
+from fedsim_des.algorithms.local import Synchronous
+from fedsim_des.algorithms.weights import Attendance, LostRule, planned_weights
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import Count
+from fedsim_des.federation.exchange import Assignment
+from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.records import Reply
+from fedsim_des.federation.setting import Setting
+from fedsim_des.samplers.sampler import Aggregation
+
+
+@dataclass
+class RoundMemory:
+    """What the server has learnt about its clients."""
+
+    sampler: Any
+    attendance: Attendance = field(default_factory=Attendance)
+    times: History = field(default_factory=list)
+
+
+class Rounds(Synchronous):
+    """A synchronous method with a round policy. By default a round closes on its slowest client."""
+
+    aggregation: Aggregation | None = None
+    """`unbiased` (inverse probabilities), `normalised` (those, scaled to sum to 1) or `mean`.
+    By default, what the sampler's own paper uses."""
+    deadline: Deadline | None = None
+    """Close the round after this long: a duration, a list with one for each round, or a `quantile` of job times."""
+    over_selection: float = Field(1, ge=1, le=1000)
+    """Contact this many times the cohort, rounded up, and close on the first `cohort` replies."""
+    quorum: Count = 1
+    """With fewer replies than this, the round keeps the model and its work is wasted."""
+    late: Literal["cancel", "finish"] = "cancel"
+    """A job that misses the close is cancelled, or runs on and keeps its client busy. It is never used."""
+    partial_work: bool = False
+    """A client that would miss the deadline does only the steps that it expects to fit."""
+    lost: LostRule = "reweight"
+    """What lost and late replies do to the others' weights. `reweight` divides each by its client's observed rate of
+    arrival and keeps the step's size; `rescale` only keeps the size; `ignore` lets the step shrink."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.partial_work and self.deadline is None:
+            raise InputError("partial work needs a `deadline`", ("partial_work",))
+        if self.rule == "unbiased" and not self.sampler.knows_expected:
+            message = f"sampler {self.sampler.kind} does not know its probabilities; use `normalised` or `mean`"
+            raise InputError(message, ("aggregation",))
+        return self
+
+    @property
+    def rule(self) -> Aggregation:
+        return self.aggregation or self.sampler.default_aggregation
+
+    def describe(self) -> dict[str, str | None]:
+        return super().describe() | {"aggregation": self.rule}
+
+    def check(self, setting: Setting) -> None:
+        super().check(setting)
+        if self.over_selection > 1:
+            if self.contacts_everyone_each_round:
+                raise InputError("the full sampler leaves nobody more to select", ("over_selection",))
+            check_cohort(self._draws(setting.clients), setting, "over_selection")
+        if self.quorum > (most := self.cohort or setting.clients):
+            raise InputError(f"a round has at most {most} replies, so this quorum can never be met", ("quorum",))
+
+    def start_rounds(self, fed: Federation) -> RoundMemory:
+        return RoundMemory(self.sampler.init(fed))
+
+    async def run_round(
+        self, memory: RoundMemory, fed: Federation, work: Assignment, down: float | None = None, up: float | None = None
+    ) -> list[Reply]:
+        """The replies to use, in client order, each with its `weight`. There are none if the quorum was missed."""
+        selection = await self.sampler.choose_or_wait(memory.sampler, fed, self._draws(fed.clients))
+        planned = planned_weights(selection, fed, self.rule)
+        first = None
+        if self.cohort and self.over_selection > 1:
+            first = math.ceil(len(planned) * self.cohort / len(selection.clients))
+        deadline = self.deadline.seconds(fed.round, memory.times) if self.deadline else None
+        jobs = fed.gather(
+            selection, work, down=down, up=up, deadline=deadline, first=first, late=self.late, partial=self.partial_work
+        )
+        if self.deadline:
+            self.deadline.remember(memory.times, jobs)
+        in_time = [job for job in jobs if job.outcome == "unfinished"]
+        weights = memory.attendance.weights(planned, [reply.client for reply in in_time], self.rule, self.lost)
+        replies = in_time if len(in_time) >= self.quorum else []
+        await fed.use(replies)
+        for reply, weight in zip(replies, weights, strict=False):
+            reply.weight = weight
+        for job in jobs:
+            (self.sampler.observe if job.outcome == "used" else self.sampler.missed)(memory.sampler, job)
+        return replies
+
+    def _draws(self, clients: int) -> int:
+        return math.ceil(round(self.over_selection * (self.cohort or clients), 9))

@@ -1,0 +1,1 @@
+"""The only door between an algorithm and the simulated world."""

@@ -1,0 +1,85 @@
+"""The books of one run: the one place where a contact is priced and where rows of the tables are made."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedsim_des.core.units import NS
+from fedsim_des.federation.budget import ROUNDING, Costs
+from fedsim_des.federation.records import Contact, Reply, RunEnded, Strategy
+
+
+@dataclass
+class Rows:
+    """Rows not yet written. The runs of a group share one, so the order does not depend on when it is emptied."""
+
+    standard: dict[str, list[tuple]] = field(default_factory=lambda: defaultdict(list))
+    """The seed, then the columns of `core.tables` in order."""
+    extra: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
+    """Tables that a method adds: blocks of rows, each a mapping from column to a scalar or an array."""
+
+
+@dataclass
+class Ledger:
+    seed: int
+    contacts: int = 0
+    jobs: int = 0
+    cost: float = 0.0
+    local_cost: int = 0
+    busy_ticks: int = 0
+
+    def open(
+        self, costs: Costs, budget: float | None, strategy: Strategy, round: int, now: int, steps: list[int]
+    ) -> Contact:
+        """Charge a contact whose jobs take `steps` gradient calls each."""
+        price, factor = costs.price(strategy, now)
+        if budget is not None and self.cost + price > budget * ROUNDING:
+            raise RunEnded("budget", "cost budget spent")
+        contact = Contact(self.contacts, round, strategy, now, price, factor, len(steps), len(steps), max(steps))
+        self.contacts += 1
+        self.jobs += len(steps)
+        self.cost += price
+        self.local_cost += contact.booked_steps
+        return contact
+
+    def stop_waiting(self, reply: Reply, now: int, rows: Rows) -> None:
+        """Note that the server has this job's reply, or no longer expects one. The last closes the contact."""
+        reply.heard = now
+        contact = reply.contact
+        contact.waiting -= 1
+        if reply.job.steps > contact.most_steps:
+            contact.most_steps = reply.job.steps
+        if not contact.waiting:
+            self.local_cost += contact.most_steps - contact.booked_steps
+            when = (contact.round, contact.strategy, contact.start / NS, now / NS)
+            rows.standard["contacts"].append(
+                (self.seed, contact.id, *when, contact.cost, contact.price_factor, contact.clients, reply.client)
+            )
+
+    def write_jobs(self, replies: list[Reply], rows: Rows) -> None:
+        """Enter jobs whose outcome is final."""
+        append = rows.standard["jobs"].append
+        for reply in replies:
+            job, used = reply.job, reply.outcome == "used"
+            assert job.end is not None
+            self.busy_ticks += job.end - job.start
+            append(
+                (
+                    self.seed,
+                    reply.contact.id,
+                    reply.contact.round,
+                    job.client,
+                    job.start / NS,
+                    None if job.download_end is None else job.download_end / NS,
+                    None if job.compute_end is None else job.compute_end / NS,
+                    job.end / NS,
+                    reply.outcome,
+                    reply.staleness if used else None,
+                    reply.weight if used else 0.0,
+                    job.steps,
+                    job.bytes_down,
+                    job.bytes_up,
+                    job.energy,
+                    job.money,
+                )
+            )

@@ -1,0 +1,137 @@
+"""Whom a server contacts, and what it hears back."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim_des.core.units import NS
+from fedsim_des.core.work import Result, Vector, Work
+from fedsim_des.world.job import Job
+
+Ids = NDArray[np.int64]
+Strategy = Literal["arbitrary", "random", "delegate"]
+Outcome = Literal["used", "late", "dropped", "unfinished"]
+
+
+@dataclass(slots=True)
+class Selection:
+    """Chosen clients. One that is listed k times works once and counts k times."""
+
+    clients: Ids
+    expected: NDArray[np.float64] | None = None
+    """For each entry, how often its client is listed on average. `unbiased` aggregation needs this."""
+    strategy: Strategy = "arbitrary"
+    """What the contact is charged as. Only `Federation.random` and `Federation.delegate` set another."""
+
+    def __post_init__(self) -> None:
+        self.clients = np.asarray(self.clients, dtype=np.int64)
+
+    def distinct(self) -> list[int]:
+        """Each client once, in the order drawn."""
+        return list(dict.fromkeys(self.clients.tolist()))
+
+
+@dataclass(slots=True, eq=False)
+class Contact:
+    """One priced exchange with a set of clients."""
+
+    id: int
+    round: int
+    strategy: Strategy
+    start: int
+    cost: float
+    price_factor: float
+    clients: int
+    waiting: int
+    """Jobs that the server still waits for."""
+    booked_steps: int
+    """The local cost charged when it was sent; partial work may lower it."""
+    most_steps: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Reply:
+    """A job as the server knows it. Its numbers are there once it is used."""
+
+    client: int
+    work: Work
+    job: Job
+    contact: Contact
+    buffers: NDArray[np.float64] | None
+    heard: int | None = None
+    """The tick at which the server stopped waiting for it."""
+    outcome: Outcome = "unfinished"
+    staleness: int | None = None
+    weight: float = math.nan
+    """Its factor in the update. The algorithm sets this, for the jobs table."""
+    result: Result | None = None
+
+    @property
+    def arrived(self) -> bool:
+        return self.job.fate == "arrived"
+
+    @property
+    def duration(self) -> float:
+        """Seconds from sending until the server stopped waiting: the job's time, if it arrived."""
+        assert self.heard is not None
+        return (self.heard - self.job.start) / NS
+
+    @property
+    def phases(self) -> tuple[float, float, float]:
+        """The seconds that an arrived job spent downloading, computing and uploading."""
+        job = self.job
+        assert job.download_end is not None and job.compute_end is not None and job.end is not None  # noqa: PT018
+        return (
+            (job.download_end - job.start) / NS,
+            (job.compute_end - job.download_end) / NS,
+            (job.end - job.compute_end) / NS,
+        )
+
+    @property
+    def numbers(self) -> Result:
+        if self.result is None:
+            raise RuntimeError("this reply has no numbers yet: `await fed.use([reply])` computes them")
+        return self.result
+
+    @property
+    def x(self) -> Vector:
+        """Where the client's descent ended."""
+        return self._asked("x")
+
+    @property
+    def update(self) -> Vector:
+        """How far the client's descent moved."""
+        return self.x - self.work.start  # type: ignore[union-attr]
+
+    @property
+    def gradients(self) -> tuple[Vector, ...]:
+        return self.numbers.gradients
+
+    @property
+    def loss(self) -> float:
+        return self._asked("loss")
+
+    @property
+    def squared_loss(self) -> float:
+        return self._asked("squared_loss")
+
+    @property
+    def grad_norm(self) -> float:
+        return self._asked("grad_norm")
+
+    def _asked(self, name: str) -> Any:
+        value = getattr(self.numbers, name)
+        if value is None:
+            raise RuntimeError(f"this job was not asked for '{name}'; a sampler lists its statistics in `needs`")
+        return value
+
+
+class RunEnded(BaseException):
+    """Unwinds an algorithm's step when its run is over. It is no `Exception`, so user code cannot swallow it."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason

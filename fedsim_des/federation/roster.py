@@ -1,0 +1,54 @@
+"""Who can be contacted now, at a cost that follows the cohort rather than the fleet."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim_des.federation.records import Ids
+from fedsim_des.world.world import World
+
+
+class Roster:
+    """A client is available if it holds data, is online, and has no job that the server knows to be running."""
+
+    def __init__(self, world: World, shares: NDArray[np.float64]) -> None:
+        self.world = world
+        self.holds_data = shares > 0
+        self.members = np.flatnonzero(self.holds_data)
+
+    def is_available(self, clients: Ids) -> NDArray[np.bool_]:
+        free = self.holds_data[clients] & ~self.world.busy[clients]
+        return free if self.world.always_online else free & self.world.online(clients)
+
+    def available(self) -> Ids:
+        return self.members[self.is_available(self.members)]
+
+    def any_available(self, busy: int) -> bool:
+        if self.world.always_online:
+            return busy < len(self.members)
+        spread = self.members[:: max(1, len(self.members) // 256)]
+        return bool(self.is_available(spread).any() or self.is_available(self.members).any())
+
+    def draw(self, rng: np.random.Generator, count: int, replacement: bool) -> Ids:
+        """Uniform draws from the available clients, in random order; all of them if there are too few."""
+        members = self.members
+        tries = 2 * count + 8
+        while tries < len(members):
+            candidates = members[rng.integers(len(members), size=tries)]
+            found = candidates[self.is_available(candidates)].tolist()
+            if not replacement:
+                found = list(dict.fromkeys(found))
+            if len(found) >= count:
+                return np.array(found[:count])
+            tries *= 4
+        available = self.available()
+        if replacement and len(available):
+            return available[rng.integers(len(available), size=count)]
+        return rng.permutation(available)[:count]
+
+    def next_online(self, clients: Ids | None = None) -> int | None:
+        """The tick at which the next of these clients, or of all, comes online; None if none ever does."""
+        if self.world.always_online:
+            return None
+        clients = self.members if clients is None else clients
+        offline = clients[~self.world.online(clients)]
+        return self.world.next_online(offline) if len(offline) else None

@@ -1,0 +1,30 @@
+"""The facts about a study that hold for all its seeds."""
+
+from dataclasses import dataclass
+
+from fedsim_des.federation.budget import Costs, Stop
+from fedsim_des.world.fleet import Server
+
+
+@dataclass(frozen=True)
+class Setting:
+    clients: int
+    costs: Costs
+    stop: Stop
+    server: Server
+    payload: float
+    """The bytes of one model-sized vector on the wire."""
+    parameters: int
+    """The length of a vector, also in a timing-only run."""
+    parameter_bytes: int
+    model_bytes: int
+    """The model's own size: its trainable parameters and its buffers."""
+    can_lose_jobs: bool
+    """Whether the fleet has dropouts or goes offline."""
+    has_data: bool
+    timing_only: bool
+
+    @property
+    def capacity(self) -> int:
+        """The most clients that one contact can reach."""
+        return min(self.costs.limit or self.clients, self.clients)

@@ -1,0 +1,157 @@
+"""The top-level keys of a scenario."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import Count, Options
+from fedsim_des.core.units import Positive, Quantity, Size, parse_quantity
+from fedsim_des.federation.budget import Costs, Stop
+from fedsim_des.problems.problem import Problem
+from fedsim_des.world.fleet import FleetSpec, Server
+
+MAX_CLIENTS = 10_000_000
+MAX_SEEDS = 100_000
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+def _seed_list(seeds: Any) -> Any:
+    if isinstance(seeds, int) and not 1 <= seeds <= MAX_SEEDS:
+        raise ValueError(f"a count of seeds is from 1 to {MAX_SEEDS:,}; write [{seeds}] for that one seed")
+    return range(seeds) if isinstance(seeds, int) else seeds
+
+
+def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError("a seed is repeated")
+    return seeds
+
+
+SeedList = Annotated[tuple[Seed, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)]
+Seeds = Annotated[SeedList, BeforeValidator(_seed_list, json_schema_input_type=int | list[int])]
+
+
+class Target(Options):
+    """One metric and its threshold, such as `train_loss: 0.78`."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"required": [], "additionalProperties": {"type": "number"}},
+    )
+
+    metric: str
+    """The metric. `name: threshold` is short for this key and the next."""
+    threshold: float
+    """The value to reach."""
+    above: bool | None = None
+    """Whether higher is better. It is for accuracies and not for losses; a metric of your own needs it stated."""
+    sustain: Count = 1
+    """How many evaluations in a row must meet it. The first of them counts as the time of arrival."""
+
+    @classmethod
+    def _from_value(cls, value: Any, handler: Any) -> Self:
+        if isinstance(value, Mapping) and "metric" not in value:
+            metrics = [key for key in value if key not in cls.model_fields]
+            if len(metrics) != 1:
+                raise ValueError("needs exactly one metric with its threshold, as in `{train_loss: 0.5, sustain: 2}`")
+            rest = {key: item for key, item in value.items() if key != metrics[0]}
+            value = {"metric": metrics[0], "threshold": value[metrics[0]], **rest}
+        return super()._from_value(value, handler)
+
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if self.metric.endswith("_accuracy") and self.threshold > 1:
+            raise InputError("accuracy is a fraction from 0 to 1", (self.metric,))
+        return self
+
+    @property
+    def rises(self) -> bool:
+        return self.metric.endswith("_accuracy") if self.above is None else self.above
+
+    def met(self, value: float) -> bool:
+        return value >= self.threshold if self.rises else value <= self.threshold
+
+    def __plain__(self) -> dict[str, Any]:
+        direction = {} if self.above is None else {"above": self.above}
+        return {str(self.metric): self.threshold, "sustain": self.sustain, **direction}
+
+
+def _interval(value: Any) -> Quantity:
+    if isinstance(value, Mapping) and len(value) == 1:
+        ((name, amount),) = value.items()
+        value = f"{amount} {name}" if name in ("rounds", "cost") else f"{amount}s" if _is_number(amount) else amount
+    interval = parse_quantity(value, "round", "s", "cost", bare="round")
+    if interval <= 0 or (interval.unit == "round" and not interval.is_integer()):
+        raise ValueError("must be above zero, and whole if it counts rounds")
+    return interval
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+class Evaluate(Options):
+    """When the server's model is scored, and on what. It takes no simulated time and changes no training."""
+
+    every: Annotated[Any, BeforeValidator(lambda value: None if value is None else _interval(value))] = None
+    """Rounds (`10`), a duration (`30s`) or a cost (`50 cost`). By default, a grid over the `stop` budget."""
+    metrics: Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)] | None = None
+    """By default `train_loss` and the test metrics. The target's metric is always added."""
+
+
+class Tune(Options):
+    """How each method's `tune` grid is searched before the study runs."""
+
+    trials: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Settings tried for each method; a larger grid is sampled evenly. By default, the size of the largest grid."""
+    criterion: str | None = None
+    """A total to target, such as `cost_to_target`, or a metric's final value. It is never a test metric.
+    By default `time_to_target`, or the final `train_loss` if there is no target."""
+    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] | SeedList = 3
+    """The tuning seeds, which must not be among the reported ones: a list, or a count of seeds from 1,000,000 up."""
+
+
+class Scenario(Options):
+    """A study: some methods, each run on some seeds, on one problem and one fleet."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: str = Field("study", min_length=1, max_length=200)
+    """The title of the report, and the default name of the result folder. By default, the file's name."""
+    description: str = ""
+    """A line for `list` and for your readers."""
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
+    """The size of the fleet. It can be left out if the data names its clients, or every group has a `count`."""
+    seeds: Seeds = (0,)
+    """A count, which means 0, 1, and so on, or a list."""
+    instance: Literal["per_seed"] | Seed = "per_seed"
+    """With `per_seed`, each seed redraws the data, the partition and the fleet. A number fixes them at that seed's."""
+    problem: Problem | None = None
+    """The data and the model. A timing-only run can do without, if it has a `payload`."""
+    fleet: FleetSpec = Field(default={})  # type: ignore[arg-type]
+    """The clients' devices and links: one group, or a list of groups."""
+    payload: Annotated[Size, Positive] | None = None
+    """The size of one model-sized vector on the wire; by default, the model's own bytes."""
+    server: Server = Field(default={})  # type: ignore[assignment]
+    """The server's links and delays."""
+    costs: Costs | None = None
+    """The price of a contact. Without this block each costs 1 and can reach any number of clients."""
+    defaults: dict[str, Any] = Field(default={})
+    """Options that go to each method that accepts them and does not set them itself."""
+    methods: dict[str, Any] = Field(min_length=1)
+    """Each method's name, with its `algorithm` (by default `fedavg`), that algorithm's options, and a `tune` grid."""
+    stop: Stop = Field(default={})  # type: ignore[assignment]
+    """When a run ends."""
+    target: Target | None = None
+    """What the methods race to."""
+    evaluate: Evaluate = Field(default={})  # type: ignore[assignment]
+    """When and what to measure."""
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default={})
+    """Dotted keys, each with a list of values. The study runs at every combination."""
+    tune: Tune = Field(default={})  # type: ignore[assignment]
+    """The search that all methods with a `tune` grid share."""
+
+    @classmethod
+    def _key_label(cls) -> str:
+        return "top-level key"

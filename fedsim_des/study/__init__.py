@@ -1,0 +1,1 @@
+"""From a validated scenario to runs, workers, checkpoints and tables."""

@@ -1,0 +1,91 @@
+"""Shifts on a Dask cluster that shares no disk with this machine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.study.fingerprint import versions
+from fedsim_des.study.plan import Plan
+from fedsim_des.study.shift import Shift, Yield, work
+from fedsim_des.study.workers import Report, Worker, WorkerDiedError
+
+CONNECT_SECONDS = 10
+
+
+@dataclass
+class Parcel:
+    """The plan with its data and the user's code. Each worker is sent it once and unpacks it once."""
+
+    packed: bytes
+    versions: dict[str, str]
+
+    @cached_property
+    def plan(self) -> Plan:
+        if unlike := {name: version for name, version in versions().items() if version != self.versions[name]}:
+            ours = {name: self.versions[name] for name in unlike}
+            raise InputError(f"a worker has {unlike}, and this machine {ours}; install the same versions on both")
+        return cloudpickle.loads(self.packed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"packed": self.packed, "versions": self.versions}
+
+
+class ClusterWorker(Worker):
+    """One place in the cluster's queue. Dask gives a lost worker's shift to another by itself."""
+
+    def __init__(self, client: Any, parcel: Any) -> None:
+        self.client, self.parcel = client, parcel
+        self.future: Any = None
+
+    def work(self, shift: Shift, report: Report) -> Yield:
+        from distributed import KilledWorker
+
+        self.future = self.client.submit(_work, self.parcel, cloudpickle.dumps(shift), pure=False)
+        try:
+            return cloudpickle.loads(self.future.result())
+        except KilledWorker as error:
+            raise WorkerDiedError(str(error)) from None
+
+    def close(self) -> None:
+        if self.future is not None:
+            self.future.cancel()
+
+
+@contextmanager
+def cluster_workers(address: str, plan: Plan, groups: int) -> Iterator[list[Worker]]:
+    try:
+        import distributed
+    except ImportError:
+        raise InputError("--cluster needs Dask: install this package with its `cluster` extra") from None
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        client.wait_for_workers(1)
+        packed = Parcel(cloudpickle.dumps(plan.portable()), versions())
+        # As a task's result rather than scattered data, the scheduler can hand it out again after losing every worker.
+        with _large_graph_allowed():
+            parcel = client.submit(_keep, packed, pure=False)
+        # Room for workers that a batch queue starts later.
+        places = max(64, 2 * sum(client.nthreads().values()))
+        yield [ClusterWorker(client, parcel) for _ in range(min(groups, places))]
+
+
+def _large_graph_allowed() -> Any:
+    import dask
+
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"})
+
+
+def _keep(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def _work(parcel: Parcel, shift: bytes) -> bytes:
+    return cloudpickle.dumps(work(parcel.plan, cloudpickle.loads(shift)))

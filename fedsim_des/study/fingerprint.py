@@ -1,0 +1,163 @@
+"""Hashes of everything outside the scenario's text that its numbers depend on."""
+
+import glob
+import hashlib
+import platform
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fedsim_des
+from fedsim_des.core.options import Options
+from fedsim_des.core.usercode import reference_to
+
+_LIBRARIES = ("numpy", "scipy", "simpy", "torch")
+_INSTALLED = tuple(map(Path, {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")}))
+_PACKAGE = Path(fedsim_des.__file__).parent
+
+
+@cache
+def versions() -> dict[str, str]:
+    """The package's source is hashed too, since a checkout changes without a new version number."""
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))).hexdigest()[:12]
+    libraries = {name: metadata.version(name) for name in _LIBRARIES}
+    return {"fedsim-des": fedsim_des.__version__, "source": source, "python": platform.python_version(), **libraries}
+
+
+def hashes(options: Any, files: list[Path]) -> dict[str, str]:
+    """A hash for each of `files`, and for each file, piece of user code and Python object that `options` holds."""
+    found = {str(path): _hash_file(path) for path in files}
+    for leaf in _leaves(options):
+        if isinstance(leaf, Path):
+            found |= {str(path): _hash_file(path) for path in _expand(leaf)}
+        else:
+            digest = hashlib.sha256(found.get(name := reference_to(leaf), "").encode())
+            _Walk(digest).add(leaf)
+            found[name] = digest.hexdigest()
+    return found
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Options):
+        if _is_users(type(value)):
+            yield type(value)
+        # A data source names the files that it reads; its folder may hold others.
+        names_files = hasattr(value, "files")
+        yield from (leaf for _, item in value for leaf in _leaves(item) if not (names_files and isinstance(leaf, Path)))
+    elif isinstance(value, Mapping | list | tuple):
+        yield from (
+            leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(item)
+        )
+    elif not (value is None or isinstance(value, str | int | float)):
+        yield value
+
+
+def _expand(path: Path) -> list[Path]:
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    return [
+        file
+        for match in matches
+        for file in (sorted(match.rglob("*")) if match.is_dir() else [match])
+        if file.is_file()
+    ]
+
+
+def _hash_file(path: Path) -> str:
+    status = path.stat()
+    return _hash_contents(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@cache
+def _hash_contents(path: Path, *stamp: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _module_file(code: Any) -> Path | None:
+    module = code if isinstance(code, types.ModuleType) else sys.modules.get(getattr(code, "__module__", None) or "")
+    return Path(file) if (file := getattr(module, "__file__", None)) else None
+
+
+def _is_users(code: Any) -> bool:
+    if getattr(code, "__module__", None) == "__main__":
+        return True
+    file = _module_file(code)
+    return file is not None and not any(map(file.is_relative_to, (*_INSTALLED, _PACKAGE)))
+
+
+class _Walk:
+    """Feeds an object into a hash: the user's modules as their files, scripts and notebooks as their bytecode."""
+
+    def __init__(self, digest: Any) -> None:
+        self.digest = digest
+        self.seen: dict[int, Any] = {}
+
+    def add(self, value: Any) -> None:
+        if value is None or isinstance(value, str | bytes | int | float | complex | Path | range):
+            self.digest.update(repr(value).encode())
+        elif id(value) not in self.seen:
+            self.seen[id(value)] = value
+            for part in self.parts(value):
+                self.add(part)
+
+    def parts(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType | types.FunctionType | type):
+            return self.code_parts(value)
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+        if hasattr(value, "__array__"):
+            array = np.asarray(value)
+            if array.dtype.hasobject:
+                return array.tolist()
+            self.digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            return array.shape, array.dtype.str
+        match value:
+            case types.CodeType():
+                return value.co_code, value.co_names, value.co_consts
+            case types.MethodType() | staticmethod() | classmethod():
+                return value.__func__, getattr(value, "__self__", None)
+            case partial():
+                return value.func, value.args, value.keywords
+            case property():
+                return (value.fget,)
+            case Mapping():
+                return [*value, *value.values()]
+            case list() | tuple():
+                return value
+            case set() | frozenset():
+                return sorted(map(repr, value))
+        return type(value), getattr(value, "__dict__", None)
+
+    def code_parts(self, code: Any) -> list[Any]:
+        parts: list[Any] = [getattr(code, "__qualname__", None)]
+        if not _is_users(code):
+            return parts
+        for cell in getattr(code, "__closure__", None) or ():
+            parts.append(cell.cell_contents)
+        if getattr(code, "__module__", None) != "__main__" and (file := _module_file(code)) and file.is_file():
+            module = code if isinstance(code, types.ModuleType) else sys.modules[code.__module__]
+            imported = [item for item in vars(module).values() if isinstance(item, types.ModuleType) or callable(item)]
+            modules = [
+                sys.modules.get(getattr(item, "__module__", None) or "", item) for item in imported if _is_users(item)
+            ]
+            return [*parts, _hash_file(file), *modules, getattr(code, "__defaults__", None)]
+        if isinstance(code, types.FunctionType):
+            used = [code.__globals__[name] for name in _names(code.__code__) if name in code.__globals__]
+            return [*parts, code.__code__, code.__defaults__, code.__kwdefaults__, *used]
+        own = {name: item for name, item in vars(code).items() if callable(item) or not name.startswith("_")}
+        return [*parts, *getattr(code, "__bases__", ()), {k: v for k, v in own.items() if not k.startswith("__pyd")}]
+
+
+def _names(code: types.CodeType) -> list[str]:
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _names(inner)),
+    ]

@@ -1,0 +1,178 @@
+"""Writing a result folder, so that a study stopped at any moment can carry on.
+
+Every file appears atomically. A group's checkpoint names how many parts it has committed, and its part of `runs` is
+written last, so that part marks the group as done.
+"""
+
+import json
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.tables import COLUMNS, model_path
+from fedsim_des.study import checkpoint
+from fedsim_des.study.manifest import Manifest, describe, differences
+from fedsim_des.study.plan import Group, Plan
+from fedsim_des.study.shift import Yield
+
+_DERIVED = ("report.html", "loss.png")
+_OURS = ("scenario.yaml", "models", "checkpoints", "tuning", *_DERIVED, *COLUMNS)
+MOST_DIFFERENCES = 6
+
+
+class DifferentStudyError(InputError):
+    """The folder holds the results of something else."""
+
+
+@dataclass
+class Progress:
+    """How far a group has come."""
+
+    group: Group
+    parts: int = 0
+    snapshot: Any = None
+    progress: float = 0.0
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another process is writing to {path}; wait for it, or choose another folder") from None
+    except OSError as error:
+        raise InputError(f"cannot write results to {path}: {error.strerror}") from None
+    with held:
+        yield
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    # Readers of a Parquet folder pass over names that start with a dot.
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class Folder:
+    """A result folder, opened for writing by the process that holds its lock."""
+
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path, self.plan = path, plan
+        self.manifest = describe(plan)
+        self._lock = threading.Lock()
+        old = self._read_manifest()
+        if causes := list(dict.fromkeys(differences(old, self.manifest) if old else ())):
+            listed = "".join(f"\n  - {cause}" for cause in causes[:MOST_DIFFERENCES])
+            advice = "To start afresh, choose another folder with --out, or delete this one."
+            raise DifferentStudyError(f"{path} holds the results of a different study:{listed}\n{advice}")
+        existing = [Group(g["arm"], tuple(g["seeds"]), tuple(g["describes"])) for g in old.get("groups", ())]
+        self.groups = plan.groups(existing)
+        self.manifest["groups"] = [asdict(group) for group in self.groups]
+        self.manifest["notes"] = list(dict.fromkeys([*self.manifest["notes"], *old.get("notes", ())]))
+
+    def begin(self, scenario_text: str) -> list[Progress]:
+        """Record the study, and return its unfinished groups, each cut back to its checkpoint."""
+        self._write_manifest()
+        write_atomically(self.path / "scenario.yaml", scenario_text.encode())
+        todo = [self._resume(group) for group in self.groups if not self._is_done(group)]
+        parts = defaultdict(list)
+        for part in self.path.glob("*/*.parquet") if todo else ():
+            group, _, number = part.stem.rpartition("-")
+            parts[group].append((part, number))
+        for state in todo:
+            for part, number in parts[state.group.id]:
+                if int(number) >= state.parts:
+                    part.unlink()
+        for name in _DERIVED if todo else ():
+            (self.path / name).unlink(missing_ok=True)
+        return todo
+
+    def commit(self, state: Progress, done: Yield) -> None:
+        """Write what a shift produced, and move the group's state on."""
+        group, arm = state.group, self.plan.arms[state.group.arm]
+        self.add_notes(done.notes)
+        for table, data in done.parts.items():
+            if table != "runs":
+                write_atomically(self._part(table, group, state.parts), data)
+        for seed, data in done.models.items():
+            write_atomically(model_path(self.path, arm.setup.values, arm.name, seed), data)
+        state.parts, state.snapshot, state.progress = state.parts + 1, done.snapshot, done.progress
+        if done.snapshot is None:
+            write_atomically(self._part("runs", group, 0), done.parts["runs"])
+            self._checkpoint(group).unlink(missing_ok=True)
+            return
+        try:
+            write_atomically(self._checkpoint(group), checkpoint.dumps((state.parts, state.snapshot, state.progress)))
+        except checkpoint.UnsavableError as error:
+            self.add_notes(
+                [f"the state of '{arm.name}' holds {error}, so its runs start again if they are interrupted"]
+            )
+
+    def add_notes(self, notes: list[str]) -> None:
+        with self._lock:
+            if new := [note for note in dict.fromkeys(notes) if note not in self.manifest["notes"]]:
+                self.manifest["notes"] += new
+                self._write_manifest()
+
+    def close(self) -> None:
+        checkpoints = self.path / "checkpoints"
+        if checkpoints.is_dir() and not any(checkpoints.iterdir()):
+            checkpoints.rmdir()
+
+    def _is_done(self, group: Group) -> bool:
+        """A group with a crashed run is tried again, as the cause may have passed."""
+        part = self._part("runs", group, 0)
+        done = part.exists() and "error" not in pq.ParquetFile(part).read(["status"])["status"].to_pylist()
+        if part.exists():
+            self._checkpoint(group).unlink(missing_ok=True)
+        if not done:
+            part.unlink(missing_ok=True)
+        return done
+
+    def _resume(self, group: Group) -> Progress:
+        path = self._checkpoint(group)
+        if not path.exists():
+            return Progress(group)
+        try:
+            return Progress(group, *checkpoint.loads(path.read_bytes()))
+        except Exception as error:
+            raise InputError(f"cannot read {path} ({error!r}); delete it to run those seeds again") from error
+
+    def _part(self, table: str, group: Group, number: int) -> Path:
+        return self.path / table / f"{group.id}-{number:06}.parquet"
+
+    def _checkpoint(self, group: Group) -> Path:
+        return self.path / "checkpoints" / f"{group.id}.safetensors"
+
+    def _read_manifest(self) -> Manifest:
+        path = self.path / "manifest.json"
+        if not path.exists():
+            if taken := [name for name in _OURS if (self.path / name).exists()]:
+                raise DifferentStudyError(f"{self.path} is not a result folder, and already holds {taken[0]}")
+            return {}
+        try:
+            manifest = json.loads(path.read_bytes())
+            manifest["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise DifferentStudyError(f"{path} is not the manifest of a result folder; choose another folder") from None
+        return manifest
+
+    def _write_manifest(self) -> None:
+        write_atomically(self.path / "manifest.json", json.dumps(self.manifest, indent=1).encode())

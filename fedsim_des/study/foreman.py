@@ -1,0 +1,110 @@
+"""Shares a study's groups among workers, and commits what they bring back."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from fedsim_des.study.folder import Folder, Progress
+from fedsim_des.study.shift import Shift, Yield, crashed
+from fedsim_des.study.workers import Worker, WorkerDiedError
+
+FIRST_SHIFT = 3.0
+LONG_SHIFT = 60.0
+"""Seconds. Shifts grow from the first to this, so that a long run has few parts and a short one loses little."""
+OVERHEAD = 0.02
+"""The share of the time that saving and restoring may take; shifts grow further to keep to it."""
+ATTEMPTS = 3
+
+
+class Foreman:
+    def __init__(self, folder: Folder, todo: list[Progress], cores: int, show: Callable[[float], None]) -> None:
+        self.folder, self.cores, self.show = folder, cores, show
+        self.queue = deque(todo)
+        self.runs_done = float(sum(len(group.seeds) for group in folder.groups) - sum(len(s.group.seeds) for s in todo))
+        self.active: dict[str, float] = {}
+        self.unfinished = len(todo)
+        self.failure: BaseException | None = None
+        self.changed = threading.Condition()
+
+    def run(self, own: Worker | None, others: list[Worker]) -> None:
+        """Work in this thread with `own`, and attend to each of `others` from a thread that mostly sleeps."""
+        threads = [threading.Thread(target=self._attend, args=(worker,), daemon=True) for worker in others]
+        interval = sys.getswitchinterval()
+        # A worker is idle while its thread waits for the interpreter, which it does at every file it writes.
+        sys.setswitchinterval(min(interval, 2e-4))
+        try:
+            for thread in threads:
+                thread.start()
+            if own:
+                self._attend(own)
+            with self.changed:
+                while self.unfinished and not self.failure:
+                    self.changed.wait(0.5)
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            sys.setswitchinterval(interval)
+            for worker in others:
+                worker.close()
+            for thread in threads:
+                thread.join()
+        if self.failure:
+            raise self.failure
+
+    def _attend(self, worker: Worker) -> None:
+        try:
+            worker.prepare()
+            while state := self._next():
+                self._finish(worker, state)
+        except BaseException as error:
+            self._fail(error)
+
+    def _next(self) -> Progress | None:
+        with self.changed:
+            return self.queue.popleft() if self.queue and not self.failure else None
+
+    def _fail(self, error: BaseException) -> None:
+        with self.changed:
+            self.failure = self.failure or error
+            self.changed.notify_all()
+
+    def _finish(self, worker: Worker, state: Progress) -> None:
+        seconds, worked = FIRST_SHIFT, 0.0
+        while not self.failure:
+            # Threads only share out an engine's blocks, so spare cores can go to the last groups at any time.
+            done = self._shift(
+                worker, Shift(state.group, state.snapshot, seconds, max(1, self.cores // self.unfinished))
+            )
+            began = time.perf_counter()
+            self.folder.commit(state, done)
+            if done.snapshot is None:
+                with self.changed:
+                    self.active.pop(state.group.id, None)
+                    self.runs_done += len(state.group.seeds)
+                    self.unfinished -= 1
+                    self.show(self.runs_done + sum(self.active.values()))
+                    self.changed.notify_all()
+                return
+            self._report(state.group.id, done.progress)
+            overhead = done.setup_seconds + time.perf_counter() - began
+            worked += done.seconds
+            seconds = max(FIRST_SHIFT, min(LONG_SHIFT, worked / 4), min(10 * LONG_SHIFT, overhead / OVERHEAD))
+
+    def _shift(self, worker: Worker, shift: Shift) -> Yield:
+        for _ in range(ATTEMPTS):
+            try:
+                return worker.work(shift, lambda progress: self._report(shift.group.id, progress))
+            except WorkerDiedError as error:
+                cause = error
+                if self.failure:
+                    raise
+        return crashed(self.folder.plan, shift.group, f"{ATTEMPTS} workers in a row died on these seeds: {cause}")
+
+    def _report(self, group: str, progress: float) -> None:
+        if self.failure:
+            raise self.failure
+        with self.changed:
+            self.active[group] = progress
+            self.show(self.runs_done + sum(self.active.values()))

@@ -1,0 +1,104 @@
+"""What a result folder says about the study in it, and how that differs from the study now asked for."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from fedsim_des.core.options import plain
+from fedsim_des.core.tables import FORMAT_VERSION
+from fedsim_des.study.fingerprint import hashes, versions
+from fedsim_des.study.plan import Arm, Plan
+from fedsim_des.study.setup import Setup
+
+Manifest = dict[str, Any]
+_NO_EFFECT_ON_A_RUN = ("name", "description", "seeds", "defaults", "methods", "sweep", "tune")
+
+
+def describe(plan: Plan) -> Manifest:
+    first = plan.setups[0]
+    points = {id(setup): _point(setup) for setup in plan.setups}
+    for arm in plan.arms.values():
+        points[id(arm.setup)]["methods"][arm.name] = _method(arm)
+    holders = [holder for point in points.values() for holder in (point, *point["methods"].values())]
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "name": first.scenario.name,
+        "timing_only": first.setting.timing_only,
+        "device": plan.device,
+        "seeds": plan.seeds,
+        "sweep": list(first.values),
+        "points": list(points.values()),
+        "notes": list(dict.fromkeys(note for setup in plan.setups for note in setup.notes)),
+        "versions": versions(),
+        "hashes": {name: digest for holder in holders for name, digest in holder["hashes"].items()},
+        "columns": plan.extra_columns,
+    }
+    return json.loads(json.dumps(manifest))
+
+
+def differences(old: Manifest, new: Manifest) -> Iterator[str]:
+    """Why the runs in a folder are not runs of the new study. More seeds, methods or sweep values are no reason."""
+    for key in ("format_version", "timing_only", "device", "versions", "sweep"):
+        yield from _changes(key, old.get(key), new[key])
+    if old.get("sweep") != new["sweep"]:
+        return
+    if dropped := sorted(set(old["seeds"]) - set(new["seeds"])):
+        yield f"it also holds seeds {_short(dropped)}"
+    points = {json.dumps(point["values"]): point for point in new["points"]}
+    for point in old["points"]:
+        if (now := points.get(json.dumps(point["values"]))) is None:
+            yield f"it also holds the sweep point {point['values']}"
+        else:
+            yield from _point_differences(point, now)
+    yield from _changes("columns", old.get("columns"), new["columns"])
+
+
+def _point_differences(old: Manifest, new: Manifest) -> Iterator[str]:
+    yield from _changes("", old["definition"], new["definition"])
+    yield from _edits(old, new)
+    for name, method in old["methods"].items():
+        if name not in new["methods"]:
+            yield f"it also holds the method '{name}'"
+        else:
+            yield from _changes(f"methods.{name}", method["definition"], new["methods"][name]["definition"])
+            yield from _edits(method, new["methods"][name])
+
+
+def _point(setup: Setup) -> Manifest:
+    scenario, costs, target = setup.scenario, setup.setting.costs, setup.scenario.target
+    definition = {key: value for key, value in scenario if key not in _NO_EFFECT_ON_A_RUN}
+    return {
+        "values": setup.values,
+        "target": target and target.model_dump() | {"above": target.rises},
+        "stop": scenario.stop.budgets(),
+        "costs": {strategy: costs.base(strategy) for strategy in ("arbitrary", "random", "delegate")},
+        "definition": plain(definition),
+        "hashes": hashes(definition, scenario.problem.data.files() if scenario.problem else []),
+        "methods": {},
+    }
+
+
+def _method(arm: Arm) -> Manifest:
+    return arm.method.describe() | {"definition": plain(arm.method), "hashes": hashes(arm.method, [])}
+
+
+def _changes(key: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _changes(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _changes(f"{key}.{index}", *pair)
+    elif old != new:
+        yield f"{key} was {_short(old)} and is now {_short(new)}"
+
+
+def _edits(old: Manifest, new: Manifest) -> Iterator[str]:
+    for name in old["hashes"] | new["hashes"]:
+        if old["hashes"].get(name) != new["hashes"].get(name):
+            yield f"{name} has changed"
+
+
+def _short(value: Any) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) < 80 else text[:77] + "..."

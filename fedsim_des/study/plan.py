@@ -1,0 +1,85 @@
+"""What a study consists of: arms, each run on groups of seeds."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from fedsim_des.algorithms.algorithm import Algorithm
+from fedsim_des.core.tables import point_id
+from fedsim_des.study.setup import Setup
+
+LARGEST_GROUP = 10
+LARGE_FLEET = 10_000
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One method at one point of the sweep."""
+
+    setup: Setup
+    name: str
+    method: Algorithm
+
+    @cached_property
+    def id(self) -> str:
+        return point_id(self.setup.values, self.name)
+
+    def group_size(self, seeds: int) -> int:
+        """How many seeds advance together. The last bits of a result depend on it, so the workers have no say."""
+        if not self.setup.light or self.setup.setting.clients > LARGE_FLEET:
+            return 1
+        return math.ceil(seeds / max(2, math.ceil(seeds / LARGEST_GROUP)))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that are computed, saved and resumed as a whole."""
+
+    arm: str
+    seeds: tuple[int, ...]
+    describes: tuple[int, ...]
+    """The seeds whose rows of the clients table it writes."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.arm}-{self.seeds[0]:06}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    arms: dict[str, Arm]
+    seeds: tuple[int, ...]
+    device: str
+
+    @cached_property
+    def setups(self) -> list[Setup]:
+        return list({id(arm.setup): arm.setup for arm in self.arms.values()}.values())
+
+    @cached_property
+    def extra_columns(self) -> dict[str, list[str]]:
+        """The columns that depend on the scenario. Every part of a table has them all, whichever point wrote it."""
+        return {
+            "metrics": list(dict.fromkeys(name for setup in self.setups for name in setup.metrics)),
+            "clients": list(dict.fromkeys(name for setup in self.setups for name in setup.delay_columns)),
+        }
+
+    def groups(self, existing: list[Group]) -> list[Group]:
+        """The groups that a folder already has, and new ones for the runs that it lacks."""
+        groups = list(existing)
+        planned = {(group.arm, seed) for group in groups for seed in group.seeds}
+        described: set[Any] = {(id(self.arms[group.arm].setup), seed) for group in groups for seed in group.describes}
+        for arm in self.arms.values():
+            seeds = [seed for seed in self.seeds if (arm.id, seed) not in planned]
+            size = arm.group_size(len(self.seeds))
+            for first in range(0, len(seeds), size):
+                members = tuple(seeds[first : first + size])
+                describes = tuple(seed for seed in members if (id(arm.setup), seed) not in described)
+                described.update((id(arm.setup), seed) for seed in describes)
+                groups.append(Group(arm.id, members, describes))
+        return groups
+
+    def portable(self) -> "Plan":
+        """The same plan, for workers that share no disk with this machine."""
+        setups = {id(setup): setup.portable(self.seeds) for setup in self.setups}
+        return replace(self, arms={key: replace(arm, setup=setups[id(arm.setup)]) for key, arm in self.arms.items()})

@@ -1,0 +1,93 @@
+"""One method on one seed, a round at a time."""
+
+import traceback
+from typing import Any
+
+import numpy as np
+
+from fedsim_des.algorithms.algorithm import Algorithm
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.units import NS
+from fedsim_des.federation.budget import Totals
+from fedsim_des.federation.federation import Federation, Model
+from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.records import RunEnded
+from fedsim_des.problems.instance import Instance
+from fedsim_des.study.scoring import Scorer
+from fedsim_des.study.setup import Setup
+from fedsim_des.world.fleet import Fleet
+
+
+class Run:
+    def __init__(
+        self, setup: Setup, method: Algorithm, seed: int, fleet: Fleet, data: Instance | None, model: Model, rows: Rows
+    ) -> None:
+        self.method, self.seed = method, seed
+        self.fed = Federation(setup.setting, fleet, data, model, seed, rows)
+        self.scorer = Scorer(setup, data, seed, rows, (self.fed.exchange.totals(), model))
+        self.started = False
+        self.state: Any = None
+        self.progress = 0.0
+        self.row: tuple | None = None
+        """Its row of the runs table, once it has ended."""
+
+    async def advance(self) -> None:
+        """Make one round, or the start. However the run ends, that is a result and disturbs no other run."""
+        try:
+            try:
+                await (self._step() if self.started else self._start())
+            except RunEnded as ending:
+                self._finish(await self._score_last(ending))
+        except InputError:
+            raise
+        except Exception:
+            self._finish(RunEnded("error", traceback.format_exc()))
+
+    def snapshot(self) -> tuple[Any, ...]:
+        return self.started, self.state, self.progress, self.row, self.scorer.scores, self.fed.snapshot()
+
+    def restore(self, snapshot: tuple[Any, ...]) -> None:
+        self.started, self.state, self.progress, self.row, self.scorer.scores, federation = snapshot
+        self.fed.restore(federation)
+
+    async def _start(self) -> None:
+        self.started = True
+        await self.scorer.observe(*self.scorer.scores.latest, progress=0.0)
+        self.state = await self.method.init(self.fed)
+
+    async def _step(self) -> None:
+        fed, exchange = self.fed, self.fed.exchange
+        self.state = await self.method.step(self.state, fed)
+        x = self.state.x
+        if len(x):
+            if x.shape != fed.model.x.shape:
+                raise ValueError(f"step returned a model of shape {x.shape}, not {fed.model.x.shape}")
+            # A copy, so that a method that updates x in place cannot change a model that awaits evaluation.
+            x = x.astype(fed.model.x.dtype)
+            if not np.isfinite(x).all():
+                raise RunEnded(
+                    "diverged", f"the model overflowed in round {fed.round + 1}; try a smaller learning rate"
+                )
+        fed.close_round(x)
+        totals = exchange.totals()
+        self.progress = exchange.progress(totals)
+        await self.scorer.observe(totals, fed.model, self.progress)
+        exchange.check_budgets(totals)
+        exchange.check_progress(self.progress)
+
+    async def _score_last(self, ending: RunEnded) -> RunEnded:
+        try:
+            await self.scorer.score_latest()
+        except RunEnded as found:
+            return found
+        return ending
+
+    def _finish(self, ending: RunEnded) -> None:
+        exchange, reached = self.fed.exchange, self.scorer.scores.reached
+        exchange.close_run()
+        totals = exchange.totals()
+        status = "target" if reached and ending.status == "budget" else ending.status
+        concurrency = exchange.books.ledger.busy_ticks / NS / totals.time if totals.time else None
+        to_target = reached or (None,) * len(Totals._fields)
+        self.row = (self.seed, status, ending.reason, *totals, *to_target, concurrency)
+        self.state, self.progress = None, 1.0

@@ -1,0 +1,168 @@
+"""Running a study into a result folder."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import joblib
+import psutil
+import pyarrow as pa
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from fedsim_des.analysis.results import Results
+from fedsim_des.core.errors import InputError
+from fedsim_des.scenario import loading
+from fedsim_des.scenario.loading import Overrides, Source
+from fedsim_des.study import tuning
+from fedsim_des.study.cluster import cluster_workers
+from fedsim_des.study.folder import DifferentStudyError, Folder, locked, write_atomically
+from fedsim_des.study.foreman import Foreman
+from fedsim_des.study.parts import encode
+from fedsim_des.study.plan import Arm, Plan
+from fedsim_des.study.study import Study
+from fedsim_des.study.workers import ProcessWorker, Worker
+
+
+def run(
+    scenario: Source,
+    out: str | PathLike | None = None,
+    *,
+    set: Overrides = (),
+    workers: int | None = None,
+    device: str = "cpu",
+    cluster: str | None = None,
+    timing_only: bool = False,
+    report: bool = True,
+    progress: bool = True,
+) -> Results:
+    """Run every method on every seed, or carry on where an earlier call on the same folder stopped.
+
+    `scenario` is a path, a packaged scenario's name, a dict or a `Scenario`. `set` maps dotted keys to new values.
+    Without `out`, the folder is `runs/NAME`, or the first of `runs/NAME-2`, ... that holds no other study.
+    `workers` is the number of cores to use, by default all. Bad input raises `InputError` before anything runs.
+    """
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}")
+    study = Study.of(loading.load(scenario, set), timing_only)
+    device = "cpu" if timing_only else device if cluster else _checked_device(device)
+    runner = Runner(study, workers or joblib.cpu_count(), device, cluster, progress)
+    for path in [Path(out).expanduser()] if out is not None else _default_folders(study.scenario.name):
+        try:
+            with locked(path):
+                runner.run(path)
+                results = Results(path)
+                if report:
+                    from fedsim_des.analysis.report import write_report
+
+                    write_report(results)
+            return results
+        except DifferentStudyError:
+            if out is not None:
+                raise
+    raise AssertionError("the default folders never run out")
+
+
+@dataclass(frozen=True)
+class Runner:
+    study: Study
+    cores: int
+    device: str
+    cluster: str | None
+    shows_progress: bool
+
+    def run(self, path: Path) -> None:
+        searches = self.study.searches
+        verdicts = self._tune(path / "trials") if any(search.grid for search in searches) else {}
+        arms, notes = [], []
+        for index, search in enumerate(searches):
+            chosen = 0
+            if rows := verdicts.get(index):
+                chosen = [row["chosen"] for row in rows].index(True)
+                notes += tuning.warnings_for(search, chosen, rows[chosen]["missed"])
+            arms.append(Arm(search.setup, search.name, search.candidates[chosen][1]))
+        folder = Folder(path, self._plan(arms, self.study.scenario.seeds))
+        folder.add_notes(notes)
+        self._complete(folder, self.study.scenario.name)
+        for index, rows in verdicts.items():
+            arm = arms[index]
+            part = encode(pa.Table.from_pylist(rows), {"method": arm.name} | arm.setup.values)
+            write_atomically(path / "tuning" / f"{arm.id}.parquet", part)
+
+    def _tune(self, path: Path) -> dict[int, list[dict[str, Any]]]:
+        """Run the trials as a study of their own, which resumes like any other, and judge them."""
+        tuned = {index: search for index, search in enumerate(self.study.searches) if search.grid}
+        setups = {id(search.setup): search.setup for search in tuned.values()}
+        setups = {key: tuning.trial_setup(setup) for key, setup in setups.items()}
+        arms = [arm for search in tuned.values() for arm in search.trials(setups[id(search.setup)])]
+        path.mkdir(exist_ok=True)
+        self._complete(Folder(path, self._plan(arms, tuning.tuning_seeds(self.study.scenario))), "tuning")
+        trials, verdicts = Results(path), {}
+        for index, search in tuned.items():
+            tables = [trials.runs, trials.metrics]
+            for key, value in search.setup.values.items():
+                tables = [table[table[key] == value] for table in tables]
+            verdicts[index] = tuning.judge(search, *tables)
+        return verdicts
+
+    def _plan(self, arms: list[Arm], seeds: tuple[int, ...]) -> Plan:
+        return Plan({arm.id: arm for arm in arms}, seeds, self.device)
+
+    def _complete(self, folder: Folder, title: str) -> None:
+        plan, todo = folder.plan, folder.begin(self.study.text())
+        if todo:
+            with ExitStack() as stack:
+                show = stack.enter_context(self._bar(title, len(plan.arms) * len(plan.seeds)))
+                if self.cluster:
+                    workers = stack.enter_context(cluster_workers(self.cluster, plan, len(todo)))
+                    Foreman(folder, todo, 1, show).run(None, workers)
+                else:
+                    Foreman(folder, todo, self.cores, show).run(Worker(plan), self._processes(plan, len(todo)))
+        folder.close()
+
+    def _processes(self, plan: Plan, groups: int) -> list[Worker]:
+        """The workers besides this process: no more than there are groups, or than memory holds. A GPU takes one."""
+        fit = psutil.virtual_memory().available // self.study.worker_bytes
+        extra = min(self.cores, groups, fit) - 1 if self.device == "cpu" else 0
+        if extra < 1:
+            return []
+        try:
+            packed = cloudpickle.dumps(plan)
+        except Exception as error:
+            raise InputError(f"your code or data cannot be sent to a worker ({error}); run with workers=1") from error
+        return [ProcessWorker(packed) for _ in range(extra)]
+
+    @contextmanager
+    def _bar(self, title: str, runs: int) -> Iterator[Any]:
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        shown = self.shows_progress and (console.is_terminal or console.is_jupyter)
+        left = TimeRemainingColumn(), "left"
+        with Progress(
+            *columns, *left, console=console, transient=True, disable=not shown, speed_estimate_period=600
+        ) as bar:
+            task = bar.add_task(f"{title}: {runs} runs", total=runs)
+            yield lambda done: bar.update(task, completed=done)
+
+
+def _default_folders(name: str) -> Iterator[Path]:
+    stem = re.sub(r"[^\w-]+", "-", name).strip("-")[:60] or "study"
+    return (Path("runs") / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
+
+
+def _checked_device(device: str) -> str:
+    if device == "cpu":
+        return device
+    import torch
+
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"cannot use the device '{device}': {str(error).splitlines()[0]}") from None
+    return device

@@ -1,0 +1,167 @@
+"""One point of a study, checked against its data and ready to run."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fedsim_des.algorithms.algorithm import Algorithm
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.options import plain
+from fedsim_des.federation.budget import Costs
+from fedsim_des.federation.setting import Setting
+from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.sources.base import Generated
+from fedsim_des.scenario.loading import Point
+from fedsim_des.scenario.schema import Scenario
+from fedsim_des.world.fleet import Fleet
+
+LIGHT_MODEL = 25_000
+"""Up to this many parameters, a call's overhead outweighs its arithmetic, so several seeds train together."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    values: dict[str, Any]
+    scenario: Scenario
+    setting: Setting
+    metrics: tuple[str, ...]
+    """Those that are evaluated."""
+    known_metrics: tuple[str, ...]
+    data_bytes: int
+    delay_columns: tuple[str, ...]
+    notes: tuple[str, ...]
+    fleets: dict[int, Fleet] = field(default_factory=dict)
+    """Fleets drawn beforehand, for workers that cannot read the trace files."""
+
+    @property
+    def light(self) -> bool:
+        return self.setting.timing_only or self.setting.parameters <= LIGHT_MODEL
+
+    @property
+    def data_per_seed(self) -> bool:
+        """Whether each seed has arrays of its own, rather than indices into shared ones."""
+        data = self.scenario.problem and self.scenario.problem.data
+        return self.scenario.instance == "per_seed" and (
+            isinstance(data, Generated) or getattr(data, "standardize", False)
+        )
+
+    def instance_seed(self, seed: int) -> int:
+        return seed if self.scenario.instance == "per_seed" else self.scenario.instance
+
+    def instance(self, seed: int) -> Instance | None:
+        problem = self.scenario.problem
+        return problem.instance(self.setting.clients, self.instance_seed(seed)) if problem else None
+
+    def fleet(self, seed: int) -> Fleet:
+        drawn = self.instance_seed(seed)
+        return self.fleets.get(drawn) or Fleet(self.scenario.fleet, self.setting.clients, drawn)
+
+    def portable(self, seeds: tuple[int, ...]) -> "Setup":
+        """The same, needing no file."""
+        problem = self.scenario.problem
+        problem = problem and problem.model_copy(update={"data": problem.data.preloaded()})
+        fleets = {self.instance_seed(seed): self.fleet(seed) for seed in seeds}
+        return replace(self, scenario=self.scenario.model_copy(update={"problem": problem}), fleets=fleets)
+
+    def check_method(self, method: Algorithm) -> None:
+        scenario = self.scenario
+        method.check(self.setting)
+        if self.setting.timing_only and method.reads_numbers():
+            described = " with sampler ".join(filter(None, itertools.islice(method.describe().values(), 2)))
+            raise InputError(f"{described} makes choices that depend on training, so it cannot run timing-only")
+        priced = scenario.costs is not None or scenario.stop.cost is not None
+        if priced and method.contacts_everyone() and self.setting.costs.capacity is None:
+            raise InputError(
+                "this method contacts every client, so its cost depends on how many one contact can reach: "
+                "set `costs.capacity` to a number or to `unlimited`"
+            )
+
+
+def prepare(point: Point, timing_only: bool) -> Setup:
+    """Check all that validation alone cannot, on the first seed's data and fleet."""
+    scenario, problem = point.scenario, point.scenario.problem
+    with point.origin.located():
+        clients = _count_clients(scenario)
+        seed = scenario.seeds[0] if scenario.instance == "per_seed" else scenario.instance
+        fleet = Fleet(scenario.fleet, clients, seed)
+        _check_stop(scenario, fleet, timing_only)
+        known: tuple[str, ...] = ()
+        if problem is None:
+            _check_without_problem(scenario, fleet, timing_only)
+            width, data_bytes = 4, 0
+            parameters = max(1, round((scenario.payload or 4e6) / width))
+            model_bytes = parameters * width
+        else:
+            instance = problem.instance(clients, seed)
+            problem.check(instance)
+            width, data_bytes = {"float32": 4, "float64": 8}[problem.dtype], instance.nbytes
+            parameters, _, model_bytes = problem.sizes(instance)
+            known = tuple(problem.metric_names(instance))
+        metrics = _metrics(scenario, known) if problem else ()
+    setting = Setting(
+        clients=clients,
+        costs=scenario.costs or Costs(),
+        stop=scenario.stop,
+        server=scenario.server,
+        payload=float(scenario.payload or model_bytes),
+        parameters=parameters,
+        parameter_bytes=width,
+        model_bytes=model_bytes,
+        can_lose_jobs=fleet.can_lose_jobs,
+        has_data=problem is not None,
+        timing_only=timing_only,
+    )
+    delays = tuple(name for name in fleet.columns() if name != "group")
+    metrics = () if timing_only else metrics
+    return Setup(point.values, scenario, setting, metrics, known, data_bytes, delays, tuple(fleet.notes))
+
+
+def _count_clients(scenario: Scenario) -> int:
+    counts = [group.count for group in scenario.fleet]
+    clients = scenario.clients or (scenario.problem and scenario.problem.natural_clients())
+    if not clients and not all(counts):
+        raise InputError("the key 'clients' is missing: how many are in the fleet?")
+    return clients or sum(filter(None, counts))
+
+
+def _check_stop(scenario: Scenario, fleet: Fleet, timing_only: bool) -> None:
+    stop, server = scenario.stop, scenario.server
+    budgets = stop.budgets()
+    if not budgets and not (stop.at_target and not timing_only):
+        raise InputError("no stop rule: give `stop` a budget such as `{rounds: 100}` or `{time: 10min}`", ("stop",))
+    if stop.at_target and scenario.target is None:
+        raise InputError("there is no `target` to stop at", ("stop", "at_target"))
+    for budget, priced, key in (("energy", fleet.has_power, "power"), ("money", fleet.has_price, "price")):
+        if budget in budgets and not priced:
+            raise InputError(f"this budget needs `{key}` in the fleet", ("stop", budget))
+    if set(budgets) == {"time"} and not (
+        fleet.takes_time or server.aggregation_time or server.ingress or server.egress
+    ):
+        message = "the fleet has no delays, so the clock never moves: give it some, or stop after `rounds`"
+        raise InputError(message, ("stop", "time"))
+
+
+def _check_without_problem(scenario: Scenario, fleet: Fleet, timing_only: bool) -> None:
+    if not timing_only:
+        raise InputError("the key 'problem' is missing; only a timing-only run can do without one")
+    sized = fleet.needs_payload or scenario.server.ingress or scenario.server.egress or scenario.stop.bytes
+    if scenario.payload is None and sized:
+        raise InputError("transfers need a size: give a `payload`, or a `problem` whose model sets it")
+
+
+def _metrics(scenario: Scenario, known: tuple[str, ...]) -> tuple[str, ...]:
+    asked, target = scenario.evaluate.metrics, scenario.target
+    wanted: dict[str, tuple] = {name: ("evaluate", "metrics", index) for index, name in enumerate(asked or ())}
+    if asked is None:
+        wanted = {name: () for name in known if name == "train_loss" or name.startswith(("test_", "validation_"))}
+    if target:
+        wanted[target.metric] = ("target", target.metric)
+    for name, key in wanted.items():
+        if name not in known:
+            split = name.partition("_")[0]
+            missing = split in ("test", "validation") and f"{split}_loss" not in known
+            advice = f"there is no {split} data: set `problem.{split}_fraction`"
+            raise InputError(advice if missing else unknown("metric", name, known), key)
+    if target and target.above is None and not target.metric.endswith(("_loss", "_accuracy", "objective", "grad_norm")):
+        raise InputError("say whether higher is better for this metric, with `above: true` or `false`", ("target",))
+    return tuple(map(plain, wanted))

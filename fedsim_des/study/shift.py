@@ -1,0 +1,126 @@
+"""A worker's unit of work: carry a group on for a while, and return all that came of it.
+
+Workers touch no result file. The process that owns the folder commits what they return, so a worker can die at any
+moment, or be on another machine.
+"""
+
+import gc
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from threadpoolctl import threadpool_limits
+
+from fedsim_des.core.errors import InputError, InputWarning
+from fedsim_des.core.tables import COLUMNS
+from fedsim_des.federation.ledger import Rows
+from fedsim_des.study.driver import Driver
+from fedsim_des.study.parts import encode_clients, encode_rows
+from fedsim_des.study.plan import Group, Plan
+
+MOST_ROWS = 400_000
+"""A shift ends once it holds this many jobs' rows, which keeps memory flat."""
+
+
+@dataclass
+class Shift:
+    group: Group
+    snapshot: Any
+    """Where the last shift left the runs; None at the start."""
+    seconds: float
+    threads: int = 1
+
+
+@dataclass
+class Yield:
+    snapshot: Any
+    """None once every run has ended."""
+    progress: float
+    parts: dict[str, bytes]
+    models: dict[int, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    setup_seconds: float = 0.0
+    """What it took to get going, which each further shift costs again."""
+
+
+def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None) -> Yield:
+    group, arm = shift.group, plan.arms[shift.group.arm]
+    warm_up(plan)
+    began = time.perf_counter()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InputWarning)
+        try:
+            driver = Driver(arm.setup, arm.method, group.seeds, plan.device, shift.threads)
+        except InputError:
+            raise
+        except Exception:
+            return crashed(plan, group, traceback.format_exc())
+    notes = [str(warning.message) for warning in caught if warning.category is InputWarning]
+    for run, snapshot in zip(driver.runs, shift.snapshot or (), strict=False):
+        run.restore(snapshot)
+    started = time.perf_counter()
+    _drive(driver, started + shift.seconds, report)
+    done = Yield(None, driver.progress, {}, {}, notes, time.perf_counter() - started, started - began)
+    if driver.finished:
+        driver.rows.standard["runs"] = [run.row for run in driver.runs if run.row]
+        done.models = _final_models(driver)
+    else:
+        done.snapshot = [run.snapshot() for run in driver.runs]
+    done.parts = encode_rows(driver.rows, arm, plan)
+    if shift.snapshot is None and group.describes:
+        federations = [run.fed for run in driver.runs if run.seed in group.describes]
+        done.parts["clients"] = encode_clients(federations, arm, plan)
+    return done
+
+
+def warm_up(plan: Plan) -> None:
+    if not plan.setups[0].setting.timing_only:
+        import fedsim_des.engine.engine  # noqa: F401
+
+
+def crashed(plan: Plan, group: Group, reason: str) -> Yield:
+    """The result of a group that could not be carried on at all."""
+    rows = Rows()
+    rows.standard["runs"] = [(seed, "error", reason, *[None] * (len(COLUMNS["runs"]) - 2)) for seed in group.seeds]
+    return Yield(None, len(group.seeds), encode_rows(rows, plan.arms[group.arm], plan))
+
+
+def _drive(driver: Driver, until: float, report: Callable[[float], None] | None) -> None:
+    reported = time.perf_counter()
+    with _quiet_and_repeatable():
+        while not driver.finished:
+            driver.advance()
+            now = time.perf_counter()
+            if now >= until or len(driver.rows.standard["jobs"]) >= MOST_ROWS:
+                break
+            if report and now - reported > 0.1:
+                report(driver.progress)
+                reported = now
+
+
+def _final_models(driver: Driver) -> dict[int, bytes]:
+    if (engine := driver.engine) is None:
+        return {}
+    return {
+        run.seed: safetensors.numpy.save(engine.state_dict(run.fed.model.x, run.fed.model.buffers))
+        for run in driver.runs
+    }
+
+
+@contextmanager
+def _quiet_and_repeatable() -> Iterator[None]:
+    """One BLAS thread, so sums have one order. Overflow is a result, not a warning. Rows are not worth scanning."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000, *thresholds[1:])
+    try:
+        with threadpool_limits(1), np.errstate(over="ignore", invalid="ignore"):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -1,0 +1,159 @@
+"""Choosing each method's setting from its grid, on seeds of its own and never on test data."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedsim_des.algorithms.algorithm import Algorithm
+from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.options import plain
+from fedsim_des.core.streams import stream
+from fedsim_des.federation.budget import Totals
+from fedsim_des.scenario.document import Map
+from fedsim_des.scenario.editing import assign
+from fedsim_des.scenario.loading import MAX_POINTS, Point, check_grid
+from fedsim_des.scenario.messages import Origin
+from fedsim_des.scenario.methods import build_method
+from fedsim_des.scenario.schema import Scenario
+from fedsim_des.study.plan import Arm
+from fedsim_des.study.setup import Setup
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FIRST_TUNING_SEED = 1_000_000
+_TO_TARGET = [f"{total}_to_target" for total in Totals._fields]
+
+
+@dataclass(frozen=True)
+class Search:
+    """A method at one sweep point, with the settings that it may take. Without a grid there is one."""
+
+    setup: Setup
+    name: str
+    grid: dict[str, list[Any]]
+    candidates: list[tuple[dict[str, Any], Algorithm]]
+
+    def trials(self, setup: Setup) -> list[Arm]:
+        return [Arm(setup, f"{self.name} {json.dumps(values)}", method) for values, method in self.candidates]
+
+
+def searches(point: Point, setup: Setup) -> list[Search]:
+    """Every method of a point, with each of its settings validated."""
+    found = []
+    for name, options in point.methods.items():
+        with point.origin.located("methods", name, "tune"):
+            check_grid(grid := options.get("tune") or {})
+            picks = _spread([len(values) for values in grid.values()], point.scenario.tune.trials)
+        candidates = []
+        for indices in picks:
+            values = {key: grid[key][index] for key, index in zip(grid, indices, strict=True)}
+            trial = options
+            for key, value in values.items():
+                trial = assign(trial, key, value, getattr(grid, "places", {}).get(key, f"tune {key}"))
+            methods = Map(point.origin.data["methods"])
+            methods[name] = trial
+            origin = Origin({**point.origin.data, "methods": methods}, point.origin.name) if values else point.origin
+            with origin.located("methods", name):
+                setup.check_method(method := build_method(trial))
+            candidates.append((plain(values), method))
+        found.append(Search(setup, name, plain(grid), candidates))
+    if any(search.grid for search in found):
+        with point.origin.located("tune"):
+            _check(setup)
+    return found
+
+
+def tuning_seeds(scenario: Scenario) -> tuple[int, ...]:
+    seeds = scenario.tune.seeds
+    return tuple(range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + seeds)) if isinstance(seeds, int) else seeds
+
+
+def trial_setup(setup: Setup) -> Setup:
+    """The study as its trials run it: evaluated on the criterion alone, and stopped once that is known."""
+    scenario, racing = setup.scenario, _criterion(setup.scenario) in _TO_TARGET
+    stop = scenario.stop.model_copy(update={"at_target": racing})
+    scenario = scenario.model_copy(update={"stop": stop, "target": scenario.target if racing else None})
+    return replace(setup, scenario=scenario, setting=replace(setup.setting, stop=stop), metrics=(_metric(setup),))
+
+
+def judge(search: Search, runs: "pd.DataFrame", metrics: "pd.DataFrame") -> list[dict[str, Any]]:
+    """A row of the tuning table for each setting, from the trials' tables at this point. Fewest misses come first."""
+    criterion, metric = _criterion(search.setup.scenario), _metric(search.setup)
+    target = search.setup.scenario.target
+    rises = target.rises if target and target.metric == metric else metric.endswith("_accuracy")
+    rows, ranks = [], []
+    for (values, _), arm in zip(search.candidates, search.trials(search.setup), strict=True):
+        own = runs[runs["method"] == arm.name]
+        final = metrics[metrics["method"] == arm.name].groupby("seed")[metric].last().mean()
+        failed = int(own["status"].isin(["diverged", "error"]).sum())
+        racing = criterion in _TO_TARGET
+        missed = int(own[criterion].isna().sum()) if racing else failed
+        score = own[criterion].mean() if racing else final
+        ranks.append(np.nan_to_num([missed, failed, score * racing, -final if rises else final], nan=math.inf).tolist())
+        rows.append({"setting": json.dumps(values), "criterion": criterion, "score": score, "missed": missed})
+    best = ranks.index(min(ranks))
+    return [row | {"chosen": index == best} for index, row in enumerate(rows)]
+
+
+def warnings_for(search: Search, chosen: int, missed: int) -> list[str]:
+    values, _ = search.candidates[chosen]
+    who = f"'{search.name}'" + (f" at {search.setup.values}" if search.setup.values else "")
+    notes = [f"tuning {who}: even the best setting missed or diverged on {missed} tuning seeds"] if missed else []
+    for key, value in values.items():
+        grid = search.grid[key]
+        numeric = len(grid) > 1 and all(type(each) in (int, float) for each in grid)
+        if numeric and value != 0 and value in (min(grid), max(grid)):
+            notes.append(
+                f"tuning {who}: the best {key}, {value}, is on the edge of its grid; a wider one may do better"
+            )
+    return notes
+
+
+def _spread(sizes: list[int], budget: int | None) -> list[tuple[int, ...]]:
+    """The whole grid, or a Latin hypercube of `budget` points in it, which covers each axis evenly."""
+    size = math.prod(sizes)
+    if budget is None and size > MAX_POINTS:
+        raise InputError(f"this grid has {size:,} settings; set `tune.trials` to try some of them")
+    if budget is None or size <= budget:
+        return list(itertools.product(*map(range, sizes)))
+    rng = stream(0, "tuning")
+    picks: dict[tuple[int, ...], None] = {}
+    while len(picks) < budget:
+        axes = [((rng.permutation(budget) + rng.random(budget)) * each / budget).astype(int).tolist() for each in sizes]
+        picks |= dict.fromkeys(zip(*axes, strict=True))
+    return sorted(list(picks)[:budget])
+
+
+def _criterion(scenario: Scenario) -> str:
+    return scenario.tune.criterion or ("time_to_target" if scenario.target else "train_loss")
+
+
+def _metric(setup: Setup) -> str:
+    criterion, target = _criterion(setup.scenario), setup.scenario.target
+    return target.metric if target and criterion in _TO_TARGET else criterion
+
+
+def _check(setup: Setup) -> None:
+    scenario, criterion = setup.scenario, _criterion(setup.scenario)
+    if setup.setting.timing_only:
+        raise InputError("tuning needs training, so a study with a `tune` grid cannot run timing-only")
+    if criterion in _TO_TARGET and scenario.target is None:
+        raise InputError("this criterion needs a `target`", ("criterion",))
+    if _metric(setup).startswith("test_"):
+        advice = "set `tune.criterion` to a train or validation metric, such as `validation_loss`"
+        raise InputError(f"choosing by {_metric(setup)} would tune on the test data: {advice}", ("criterion",))
+    if _metric(setup) not in setup.known_metrics:
+        valid = [*_TO_TARGET, *(name for name in setup.known_metrics if not name.startswith("test_"))]
+        raise InputError(unknown("criterion", criterion, valid), ("criterion",))
+    directed = criterion.endswith(("_loss", "_accuracy", "objective", "grad_norm", "_to_target"))
+    if not directed and not (scenario.target and scenario.target.metric == criterion):
+        raise InputError("a metric of your own must also be the target, which says what is better", ("criterion",))
+    if criterion not in _TO_TARGET and not scenario.stop.budgets():
+        raise InputError("a final value needs a budget in `stop`", ("criterion",))
+    if shared := sorted(set(tuning_seeds(scenario)) & set(scenario.seeds)):
+        raise InputError(f"seeds {shared} would be used both to tune and to report", ("seeds",))
