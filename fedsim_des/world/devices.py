@@ -50,7 +50,7 @@ class Devices:
     def __init__(self, part: Part, seed: int, payload: float, links: Links) -> None:
         group = part.group
         self.first, self.links = part.first, links
-        self.presence = group.availability.presence(part.site("availability", seed)) if group.availability else None
+        self.presence = part.presence(seed)
         self._delays = _Values(part, seed, "latency", "download", "compute", "speed", "upload")
         self._power = group.power and _Values(part, seed, "power_download", "power_compute", "power_upload")
         self._price = group.price and _Values(part, seed, "price_per_byte", "price_per_second")
@@ -95,8 +95,7 @@ class Devices:
             flight.price = self._price.of(index, job.number)
         flight.plan(self._steady)
         if self.presence:
-            limit = flight.marks[-1] if len(flight.marks) > flight.stages else NEVER
-            flight.death = min(flight.death, self.presence.leaves(index, job.start, limit))
+            flight.death = min(flight.death, self.presence.leaves(index, job.start))
         return flight
 
     def _doom(self, flight: Flight, key: int) -> None:
@@ -104,7 +103,7 @@ class Devices:
         if mean := self._dropout.mean_time_to_failure:
             flight.death = flight.job.start + round(min(-mean * NS * math.log(uniform(key, 0)), NEVER))
         elif uniform(key, 0) < self._dropout.probability:
-            nominal = [min(flight.nominal(stage), NEVER) for stage in range(STAGES)]
+            nominal = [min(flight.nominal(stage, flight.job.start), NEVER) for stage in range(STAGES)]
             rest, stage = uniform(key, 1) * sum(nominal), 0
             while rest > nominal[stage] and stage < STAGES - 1:
                 rest -= nominal[stage]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -36,7 +36,7 @@ class Distribution(Component, Source, family="distribution"):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """`{kind: gamma, a: 2}` is short for `{kind: scipy, name: gamma, shapes: {a: 2}}`; measured values are traces too."""
+        """The kind `gamma` is short for `scipy` with that name, and `trace` with `format: fedscale` for `fedscale`."""
         options = dict(value) if isinstance(value, Mapping) else {"kind": value}
         name = options.pop("kind", None)
         if name == "trace" and str(options.get("format")).lower() in ("fedscale", "job_times"):
@@ -73,11 +73,12 @@ class Distribution(Component, Source, family="distribution"):
             raise InputError("this distribution drew a value that is negative or not a number")
         if self.per == "client":
             return Drawn(values)
-        key, first, quantile = site.run_key(), site.first, self.quantile
-        return Drawn(
-            np.broadcast_to(self.typical(values, divides), site.count),
-            lambda index, number: quantile(uniform(fold(key, first + index), number)),
-        )
+        typical = np.broadcast_to(self.typical(values, divides), site.count)
+        return Drawn(typical, self._per_job(site.run_key(), site.first))
+
+    def _per_job(self, key: int, first: int) -> Callable[[int, int], float]:
+        quantile = self.quantile
+        return lambda index, number: quantile(uniform(fold(key, first + index), number))
 
 
 class Exponential(Distribution, kind="exponential"):
@@ -174,8 +175,12 @@ class SciPy(Distribution, kind="scipy"):
     def _frozen(self) -> tuple[Any, float]:
         return _freeze(self.name, tuple(self.shapes.items()), -self.loc / self.scale)
 
-    def quantile(self, u: float) -> float:
-        return float(self.quantiles(np.asarray(u)))
+    def _per_job(self, key: int, first: int) -> Callable[[int, int], float]:
+        @lru_cache(4096)  # A call to SciPy costs about as much for a block of jobs as for one.
+        def block(index: int, start: int) -> np.ndarray:
+            return self.quantiles(uniform(fold(key, first + index), np.arange(start, start + 16, dtype=np.uint64)))
+
+        return lambda index, number: block(index, number - number % 16).item(number % 16)
 
     def quantiles(self, u: np.ndarray) -> np.ndarray:
         frozen, negative = self._frozen()

@@ -16,6 +16,7 @@ from fedsim_des.world.distributions import Drawn
 from fedsim_des.world.draws import Site
 from fedsim_des.world.groups import Alone, FleetSpec, Group, Server
 from fedsim_des.world.levels import Key, Source
+from fedsim_des.world.presence import Presence
 from fedsim_des.world.profiles import Profile
 from fedsim_des.world.values import Value, draw, unit
 
@@ -37,6 +38,10 @@ class Part:
 
     def site(self, purpose: str, run_seed: int | None = None) -> Site:
         return Site(purpose, self.first, self.count, self.seed, self.seed if run_seed is None else run_seed)
+
+    def presence(self, run_seed: int) -> Presence | None:
+        model = self.group.availability
+        return model.presence(self.site("availability", run_seed)) if model else None
 
     def divides(self, name: str) -> bool:
         """Whether a larger value of this key makes a job shorter."""
@@ -102,6 +107,7 @@ class Fleet:
                 self._mention(value, getattr(value, "base", None))
         with _at(*key, "availability"):
             self._mention(part.group.availability)
+            part.presence(part.seed)
         self.parts.append(part)
         self._typical.append(typical)
 
@@ -121,12 +127,15 @@ class Fleet:
                 column[part.first : part.first + part.count] = values
         return columns
 
-    def nominal_times(self, *job: ArrayLike) -> np.ndarray:
-        """Each client's mean seconds for a job of `steps, samples, size_down, size_up, payload`, on an idle server."""
+    def nominal_times(
+        self, steps: ArrayLike, samples: ArrayLike, size_down: ArrayLike, size_up: ArrayLike, payload: ArrayLike
+    ) -> np.ndarray:
+        """Each client's mean seconds for a job, with the server's links to itself. Each argument may be per client."""
+        job = steps, samples, size_down, size_up, payload
         return np.concatenate([sum(phases.values()) for _, phases, _ in self._nominal(*job)])
 
     def nominal_energy(self, *job: ArrayLike) -> np.ndarray:
-        """Each client's joules for such a job."""
+        """Each client's joules for a job, given as to `nominal_times`."""
         return np.concatenate(
             [
                 sum(_product(typical.get(f"power_{phase}", 0), time) for phase, time in phases.items())
@@ -135,7 +144,7 @@ class Fleet:
         )
 
     def nominal_money(self, *job: ArrayLike) -> np.ndarray:
-        """Each client's price for such a job."""
+        """Each client's price for a job, given as to `nominal_times`."""
         return np.concatenate(
             [
                 typical.get("price_per_byte", 0) * size
@@ -170,7 +179,7 @@ def _ratio(work: Any, rate: Any) -> np.ndarray:
         return np.where(work == 0, 0.0, work / rate)
 
 
-def _product(factor: Any, time: np.ndarray) -> np.ndarray:
+def _product(factor: Any, time: Any) -> np.ndarray:
     """A factor of zero gives zero, even for an endless time."""
     return np.where(factor == 0, 0.0, time) * factor
 

@@ -72,11 +72,11 @@ class Flight:
         value, until = curve.segment(time) if (curve := self.curves[stage]) else (1, NEVER)
         return self._size(stage) * NS / self.work[stage] * value, until
 
-    def nominal(self, stage: int, time: int | None = None) -> float:
-        """The ticks that a stage takes with the server to itself, at its typical rate or at the rate at `time`."""
+    def nominal(self, stage: int, time: int) -> float:
+        """The ticks that a stage takes with the server to itself, were the rate at `time` to last."""
         ticks, curve, link = self.work[stage], self.curves[stage], self.links[stage]
         if curve and ticks:
-            value = curve.mean if time is None else curve.segment(time)[0]
+            value = curve.segment(time)[0]
             ticks = ticks / value if value else math.inf
         return max(ticks, self._size(stage) / link.capacity * NS) if link else ticks
 

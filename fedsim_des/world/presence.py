@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from fedsim_des.world.curves import NEVER
 from fedsim_des.world.draws import fold
 from fedsim_des.world.processes import Chain
+
+_FEW = 24
+"""Up to this many clients, plain Python beats NumPy."""
 
 
 class Presence(Protocol):
@@ -20,8 +23,8 @@ class Presence(Protocol):
     def next_online(self, clients: np.ndarray, time: int) -> int:
         """The first tick at which one of these offline clients comes online, or `NEVER`."""
 
-    def leaves(self, client: int, time: int, limit: int) -> int:
-        """When this online client goes offline. If that is after `limit`, any tick after `limit`."""
+    def leaves(self, client: int, time: int) -> int:
+        """When this online client goes offline."""
 
 
 def merge(stays: np.ndarray, gap: int) -> np.ndarray:
@@ -80,7 +83,7 @@ class Scheduled:
     def next_online(self, clients: np.ndarray, time: int) -> int:
         return time + int(self.calendars.look_up(self.rows[clients], time + self.offset)[1].min())
 
-    def leaves(self, client: int, time: int, limit: int) -> int:
+    def leaves(self, client: int, time: int) -> int:
         return time + int(self.calendars.look_up(self.rows[client], time + self.offset)[1])
 
 
@@ -98,7 +101,7 @@ class Daily:
     def next_online(self, clients: np.ndarray, time: int) -> int:
         return time + int(((self.begins[clients] - time) % self.period).min()) if self.length else NEVER
 
-    def leaves(self, client: int, time: int, limit: int) -> int:
+    def leaves(self, client: int, time: int) -> int:
         since = (time - self.begins.item(client)) % self.period
         return time + self.length - since if self.length < self.period else NEVER
 
@@ -112,15 +115,20 @@ class Switching:
     first: int
     own: bool
 
-    def _keys(self, clients: np.ndarray) -> np.ndarray:
-        return fold(self.key, (self.first + (clients if self.own else np.zeros(1, int))).astype(np.uint64))
+    def _key(self, client: Any) -> Any:
+        return fold(self.key, self.first + client * self.own)
 
     def online(self, clients: np.ndarray, time: int) -> np.ndarray:
-        return np.resize(self.chain.in_first_state(self._keys(clients), time), len(clients))
+        if self.own and len(clients) > _FEW:
+            came, left = (each.latest(self._key(clients.astype(np.uint64)), time) for each in self.chain.proposals)
+            return came > left
+        keys = [self._key(client) for client in (clients.tolist() if self.own else [0])]
+        return np.resize([self.chain.state(key, time) == 0 for key in keys], len(clients))
 
     def next_online(self, clients: np.ndarray, time: int) -> int:
-        return self.chain.next_first_state(self._keys(clients), time)
+        return self.chain.proposals[0].soonest(
+            self._key((clients if self.own else clients[:1]).astype(np.uint64)), time
+        )
 
-    def leaves(self, client: int, time: int, limit: int) -> int:
-        proposals = self.chain.proposals(fold(self.key, self.first + client * self.own), time)
-        return next(at for at, state in proposals if state or at > limit)
+    def leaves(self, client: int, time: int) -> int:
+        return self.chain.proposals[1].after(self._key(client), time)

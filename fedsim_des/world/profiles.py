@@ -16,7 +16,7 @@ from fedsim_des.core.units import Duration, PositiveDuration, ticks
 from fedsim_des.world.curves import NEVER, Curve, Shifted, Table, to_ticks
 from fedsim_des.world.draws import Site, fold
 from fedsim_des.world.levels import Level, Source, check_levels
-from fedsim_des.world.processes import Chain, ChainCurve, DriftCurve
+from fedsim_des.world.processes import MOST_STATES, Chain, ChainCurve, DriftCurve
 from fedsim_des.world.values import Units, Value
 
 Curves = Callable[[int], Curve]
@@ -40,6 +40,8 @@ class Profile(Component, Source, family="profile"):
 
     level_fields: ClassVar[tuple[str, ...]] = ()
     """A link may use the defaults of these fields, which are factors, without naming a `base`."""
+    one_mean: ClassVar[bool] = False
+    """Whether all clients' curves have the same mean."""
 
     base: Annotated[Value, Units(("", "s", "B/s"), "").validator()] | None = None
     """What the profile multiplies: a constant, a list or a distribution. Left out, its values stand as they are."""
@@ -62,10 +64,9 @@ class Profile(Component, Source, family="profile"):
     def means(self, site: Site) -> np.ndarray | float:
         """The typical value of each client's curve."""
         curves = self.curves(site)
-        return np.array([curves(index).mean for index in range(site.count)]) if self._differ() else curves(0).mean
-
-    def _differ(self) -> bool:
-        return self.per == "client" and self.kind is None
+        if self.per == "group" or self.one_mean:
+            return curves(0).mean
+        return np.array([curves(index).mean for index in range(site.count)])
 
     def _table(self, shape: Iterable[tuple[float, float]]) -> Table:
         times, values = np.array(list(islice(shape, MOST_POINTS + 1)), float).reshape(-1, 2).T
@@ -84,6 +85,8 @@ class Profile(Component, Source, family="profile"):
 class _Repeating(Profile):
     """One shape, which each client may enter at a moment of its own."""
 
+    one_mean = True
+
     def curves(self, site: Site) -> Curves:
         table = self._table(self.shape(stream(site.instance_seed, site.purpose, site.first)))
         if self.per == "group" or not table.period:
@@ -97,7 +100,7 @@ class Steps(_Repeating, kind="steps"):
 
     level_fields = ("points",)
 
-    points: tuple[tuple[Duration, Level], ...] = Field(((0, 1), ("10min", 0.5)), min_length=1)  # type: ignore[assignment]
+    points: tuple[tuple[Duration, Level], ...] = Field(((0, 1), (600, 0.5)), min_length=1)
     """Pairs of a time, rising from 0, and the value that holds from then on."""
     period: Span | None = None
     """The time after which the points repeat. Without it, the last value holds."""
@@ -141,6 +144,8 @@ class Diurnal(_Repeating, kind="diurnal"):
 class _Random(Profile):
     """A stationary random process."""
 
+    one_mean = True
+
     per: Per = "client"
     """One path for the whole `group`, or an independent one for each `client`."""
 
@@ -154,7 +159,7 @@ class Markov(_Random, kind="markov"):
 
     level_fields = ("values",)
 
-    values: tuple[Level, ...] = Field((1, 0.25), min_length=2, max_length=100)
+    values: tuple[Level, ...] = Field((1, 0.25), min_length=2, max_length=MOST_STATES)
     """The values of the states."""
     dwell: tuple[Span, ...] = ("1min",)  # type: ignore[assignment]
     """The mean stay: one for all states, or one for each."""

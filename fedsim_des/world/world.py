@@ -46,7 +46,7 @@ class World:
         """Send jobs, now, to clients that are online and idle."""
         numbers, busy = self._numbers.data, self.busy.data
         for job in jobs:
-            client = job.client
+            client = job.client = int(job.client)
             job.start, job.number = self.now, numbers[client]
             numbers[client] += 1
             busy[client] = True

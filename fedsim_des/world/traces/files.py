@@ -28,7 +28,7 @@ Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) 
 class LeftOut(Counter[str]):
     """How many records were left out, for each reason."""
 
-    def keep(self, records: np.ndarray, good: np.ndarray, reason: str) -> np.ndarray:
+    def keep(self, records: np.ndarray, good: Any, reason: str) -> np.ndarray:
         self[reason] += len(good) - int(np.count_nonzero(good))
         return records[good]
 

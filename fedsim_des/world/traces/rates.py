@@ -118,7 +118,9 @@ class Trace(Reader[Table], Profile, kind="trace"):
             return read_numbers(path, 2, (0, 1), "a time and a rate") * (self._tick(), 1)
         time, value = self.time_column or "Timestamp", self.column or _IRISH_RATE
         columns = read_columns(path, (time, value))
-        return np.column_stack([columns[time].times(self.date_format, self._tick()), columns[value].numbers()])
+        return np.column_stack(
+            [columns[time].times(self.date_format, self._tick() if self.time_unit else None), columns[value].numbers()]
+        )
 
 
 def _usable(rows: np.ndarray, possible: np.ndarray, left_out: LeftOut) -> np.ndarray:

@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
-from fedsim_des.core.units import Duration, ticks
+from fedsim_des.core.units import NS, Duration, ticks
 from fedsim_des.world.availability import Availability
 from fedsim_des.world.curves import NEVER, to_ticks
 from fedsim_des.world.draws import Site
@@ -41,11 +41,13 @@ class TraceAvailability(Reader[list[Device]], Availability, kind="trace"):
         return self
 
     def presence(self, site: Site) -> Presence:
-        calendars, length = _calendars(self, self._stamps())
+        calendars, first, last = _calendars(self, self._stamps())
         if self.offset == "random":
-            offset = int(stream(site.instance_seed, site.purpose, site.first).random() * length)
+            offset = first + int(stream(site.instance_seed, site.purpose, site.first).random() * (last - first))
         else:
             offset = ticks(self.offset)
+        if first - offset > ticks(YEAR):
+            raise InputError(f"the trace begins at {first / NS:.0f} s; set the offset to a time within it", ("offset",))
         return Scheduled(calendars, site.deal(len(calendars.periods)), offset)
 
     def notes(self) -> list[str]:
@@ -82,7 +84,7 @@ def _from_csv(path: Path, left_out: LeftOut) -> list[Device]:
     stays = np.column_stack([columns["start"].numbers(), columns["end"].numbers()])
     rows: dict[str, list[int]] = {}
     for row, client in enumerate(columns["client"].cells):
-        rows.setdefault(client, []).append(row)
+        rows.setdefault("" if np.isnan(stays[row]).any() else client, []).append(row)
     left_out["with a missing value"] += len(rows.pop("", ()))
     if not rows:
         raise ValueError("it has no usable record")
@@ -104,10 +106,11 @@ def _possible(devices: list[Device], left_out: LeftOut) -> list[Device]:
 
 
 @lru_cache(4)
-def _calendars(trace: TraceAvailability, stamps: object) -> tuple[Calendars, int]:
-    """The calendars, and the length from which a random offset is drawn."""
+def _calendars(trace: TraceAvailability, stamps: object) -> tuple[Calendars, int, int]:
+    """The calendars, and the first and last tick at which a run may begin."""
     devices = [device for file in trace.contents() for device in file]
     stays = [to_ticks(own) for own, _ in devices]
     periods = [ticks(period) if (period := trace.period or own) else NEVER for _, own in devices]
-    length = max(periods) if max(periods) < NEVER else max(own[:, 0].max(initial=0) for own in stays)
-    return Calendars(stays, periods, ticks(min(trace.merge_gaps, 30 * YEAR))), length
+    starts = np.concatenate(stays)[:, 0].tolist() or [0]
+    first, last = (0, max(periods)) if max(periods) < NEVER else (min(starts), max(starts))
+    return Calendars(stays, periods, ticks(min(trace.merge_gaps, 30 * YEAR))), first, last

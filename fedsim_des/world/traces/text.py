@@ -17,6 +17,7 @@ Row = tuple[int, list[str]]
 _SEPARATORS = ";\t,| "
 _TITLE_LINES = 50
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _YEAR_FIRST = re.compile(r"(\d{4})[./-](\d\d?)[./-](\d\d?)[_ T](\d\d?)[.:](\d\d)[.:](\d\d)")
@@ -36,15 +37,22 @@ class Column:
             return self._parse(lambda cell: float(cell.replace(",", ".")), "a number")
         return self._parse(float, "a number; write it with a decimal point, and no unit or separator of thousands")
 
-    def times(self, date_format: str | None, unit: float = 1) -> np.ndarray:
-        """Seconds, from numbers of `unit` seconds or from dates."""
+    def times(self, date_format: str | None, unit: float | None) -> np.ndarray:
+        """Seconds, from dates or from numbers of `unit` seconds, which is 1 unless stated."""
         given = (cell for cell in self.cells if cell.lower() not in _MISSING)
         if date_format is None and _NUMBER.fullmatch(next(given, "0")):
-            return self.numbers() * unit
+            return self.numbers() * unit if unit else self._seconds_not_days()
         expected = (
             f"a date like {date_format}" if date_format else "a date that begins with its year; set 'date_format'"
         )
         return self._parse(lambda cell: _seconds(cell, date_format), expected)
+
+    def _seconds_not_days(self) -> np.ndarray:
+        times = self.numbers()
+        known = np.unique(times[np.isfinite(times)])
+        if len(known) > 1 and 36_526 < known[0] < known[-1] < 73_051 and np.median(np.diff(known)) < 0.05:
+            raise ValueError("its times look like a spreadsheet's day numbers; set 'time_unit' to day, or else to s")
+        return times
 
     def _parse(self, parse: Callable[[str], float], expected: str) -> np.ndarray:
         values = []
@@ -108,7 +116,9 @@ def read_numbers(path: Path, width: int, places: Sequence[int], expected: str) -
     for separator, _, cells in _openings(lines):
         if len(cells) == width and all(_NUMBER.fullmatch(cells[place]) for place in places):
             rows = list(_rows(lines, separator))
-            first = next(place for place, (_, row) in enumerate(rows) if re.match(r"[-+.]?\d", row[0]))
+            # A title may hold numbers between its words, but does not begin with one.
+            cells_of = (row[:1] if separator == " " else row for _, row in rows)
+            first = next((place for place, row in enumerate(cells_of) if any(map(_NUMBER.fullmatch, row))), 0)
             return np.column_stack([column.numbers() for column in _columns(rows[first:], width, places)])
     raise ValueError(f"expected lines of {expected}")
 
@@ -137,4 +147,6 @@ def read_columns(path: Path, required: Sequence[str], optional: Sequence[str] = 
             raise ValueError(f"two columns are named '{name}'")
     rows = list(islice(_rows(lines, separator), place + 1, None))
     rows = [row for row in rows if row[1] != header]  # Joined files repeat it.
+    while rows and rows[-1][1][0].lower() in _SUMMARIES:
+        rows.pop()
     return dict(zip(found, _columns(rows, len(names), [names.index(_spelling(name)) for name in found]), strict=True))
