@@ -1,5 +1,5 @@
 """Algorithms: what the server and the clients compute. Importing a module registers its kinds."""
 
-from fedsim_des.algorithms import asynchronous, fedavg
+from fedsim_des.algorithms import asynchronous, fedavg, scaffold
 
-__all__ = ["asynchronous", "fedavg"]
+__all__ = ["asynchronous", "fedavg", "scaffold"]
