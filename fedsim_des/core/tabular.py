@@ -11,6 +11,7 @@ import lzma
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
@@ -67,7 +68,7 @@ class Table:
     def numbers(self, column: str, missing: Sequence[str] = ()) -> NDArray[np.float64]:
         """A column of finite numbers; true and false are 1 and 0. A cell that reads as one of `missing` is NaN."""
         cells = self.cells[self.find(column)]
-        absent = cells.isin(missing).to_numpy(bool)
+        absent = cells.isin(missing).to_numpy(bool) if missing else np.False_
         typed = cells.dtype.kind in "biuf"
         values = cells.to_numpy(np.float64, na_value=np.nan) if typed else self._parse(column)
         self.refuse(~np.isfinite(values) & ~absent, column, "expected a finite number")
@@ -86,6 +87,11 @@ class Table:
             raise InputError(f"{self.path}, row {self.cells.index[at]}, column '{name}': found {found}; {cause}")
 
     def _parse(self, column: str) -> NDArray[np.float64]:
+        import pyarrow as pa
+
+        if self.decimal == ".":
+            with suppress(pa.ArrowException):  # A clean column needs none of the work below.
+                return np.asarray(pa.array(self.cells[self.find(column)]).cast("float64"))
         cells = self.text(column)
         if not cells.str.fullmatch(r"-?\d+").all():
             cells = cells.str.replace("\N{MINUS SIGN}", "-").str.lower().replace({"true": "1", "false": "0"})
@@ -117,6 +123,9 @@ def read_table(path: Path, required: Sequence[str], decimal: str | None = None, 
     text = io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding, errors="backslashreplace")
     line, separator, width = _find_header(path, list(islice(text, HEADER_WITHIN)), required)
     text.seek(0)
+    if separator != ";" and not re.search(r'"[^",\n]*\d,\d' if separator == "," else r",\d", text.read()):
+        decimal = decimal or "."
+    text.seek(0)
     for _ in range(line):
         text.readline()
     try:
@@ -128,25 +137,30 @@ def read_table(path: Path, required: Sequence[str], decimal: str | None = None, 
             message = f"{path}, row {line + int(long[1])}: found {long[2]} cells, but the header has {width}"
             raise InputError(message) from None
         raise InputError(f"{path} has a quotation mark that is never closed, or is not delimited text") from error
-    cells = pd.DataFrame({place: cells[place].fillna("").str.strip() for place in cells})
-    cells.index += line + 1
-    return Table(path, _named(path, cells), separator, decimal)
+    return Table(path, _named(path, cells, line + 1), separator, decimal)
 
 
-def _named(path: Path, cells: "pd.DataFrame") -> "pd.DataFrame":
-    """Take the names from the first row, and drop what is blank."""
-    names, cells = cells.iloc[0], cells.iloc[1:]
-    filled = (cells != "").astype(bool)
-    # A first column without a name holds the row labels that pandas and R write.
-    if len(stray := np.argwhere(filled.loc[:, (names == "") & (names.index > 0)])):
-        raise InputError(f"{path}, row {cells.index[stray[0, 0]]}: a cell has no column name above it")
-    names = names[names != ""]
-    if names.duplicated().any():
-        raise InputError(f"{path}: the column '{names[names.duplicated()].iloc[0]}' appears twice")
-    cells = cells.loc[filled[names.index].any(axis=1), names.index].set_axis(names.tolist(), axis=1)
-    if cells.empty:
+def _named(path: Path, cells: "pd.DataFrame", header_row: int) -> "pd.DataFrame":
+    """Trim the cells, take the names from the first row, and drop what is blank."""
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    columns, used = {}, np.zeros(len(cells) - 1, dtype=bool)
+    for place, (_, column) in enumerate(cells.items()):
+        trimmed = pc.utf8_trim_whitespace(pa.array(column.array))
+        name, filled = trimmed[0].as_py(), np.asarray(pc.binary_length(trimmed[1:])) > 0
+        if name in columns:
+            raise InputError(f"{path}: the column '{name}' appears twice")
+        if name:
+            columns[name] = trimmed[1:]
+            used |= filled
+        elif place and filled.any():  # A first column without a name holds the row labels that pandas and R write.
+            raise InputError(f"{path}, row {header_row + 1 + filled.argmax()}: a cell has no column name above it")
+    if not used.any():
         raise InputError(f"{path} has no rows below its header")
-    return cells
+    named = pa.table(columns).filter(used).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    return named.set_axis(header_row + 1 + np.flatnonzero(used))
 
 
 def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, int]:
@@ -157,9 +171,10 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'")
     wanted = set(map(_folded, required))
     readings = []
-    for (number, line), separator in product(enumerate(lines), ",;\t|"):
+    likely = [number for number, line in enumerate(map(_folded, lines)) if all(name in line for name in wanted)]
+    for number, separator in product(likely or range(len(lines)), ",;\t|"):
         try:
-            cells = next(csv.reader(lines[number:], delimiter=separator, skipinitialspace=True)) if line else []
+            cells = next(csv.reader(lines[number:], delimiter=separator, skipinitialspace=True))
         except csv.Error:
             continue
         words = [cell for cell in cells if re.search(r"[^\W\d]", cell)]

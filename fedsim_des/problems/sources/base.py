@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component, Count
+from fedsim_des.core.tabular import COMPRESSIONS
 from fedsim_des.core.usercode import locate
 from fedsim_des.problems.dataset import Dataset, Needs, Raw
 from fedsim_des.problems.encode import encode
@@ -141,6 +142,11 @@ class Stored(DataSource):
         options = [item for item in self if item[0] not in ("samples", "standardize")]
         stats = [(path, path.stat()) for path in self.paths()]
         return type(self), repr(options), *((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)
+
+
+def without_twins(paths: list[Path]) -> list[Path]:
+    """Leave out an archive that lies beside its unpacked file, so that the data does not count twice."""
+    return [path for path in paths if not (path.suffix.lower() in COMPRESSIONS and path.with_suffix("") in paths)]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import ExistingPath
 from fedsim_des.core.tabular import read_bytes
 from fedsim_des.problems.dataset import Raw, Rows
-from fedsim_des.problems.sources.base import Stored, reading
+from fedsim_des.problems.sources.base import Stored, reading, without_twins
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PARTS = ("train.images", "train.labels", "(t10k|test).images", "(t10k|test).labels")
@@ -45,8 +45,7 @@ def find_file(folder: Path, pattern: str) -> Path | None:
     """The file nearest to `folder`, at most two folders down, whose name fits. It may be compressed."""
     for depth in ("*", "*/*", "*/*/*"):
         fits = re.compile(rf"(?!\.){pattern}(\.(gz|bz2|xz))?", re.IGNORECASE).fullmatch
-        found = sorted(path for path in folder.glob(depth) if fits(path.name) and path.is_file())
-        found = [path for path in found if path.with_suffix("") not in found]
+        found = without_twins(sorted(path for path in folder.glob(depth) if fits(path.name) and path.is_file()))
         if len(found) > 1:
             raise InputError(f"both {found[0]} and {found[1]} fit; give a folder that holds just one data set")
         if found:

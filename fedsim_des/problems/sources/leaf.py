@@ -11,7 +11,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import ExistingPath
 from fedsim_des.core.tabular import COMPRESSIONS, read_bytes
 from fedsim_des.problems.dataset import Raw, Rows, joined, whole_if_possible
-from fedsim_des.problems.sources.base import Stored, reading
+from fedsim_des.problems.sources.base import Stored, reading, without_twins
 
 FEMNIST = (1, 28, 28)
 
@@ -49,11 +49,10 @@ class Leaf(Stored, kind="leaf"):
         splits = [sorted(p for p in folder.glob("[!.]*") if p.name.lower().endswith(endings)) for folder in folders]
         if not splits[0]:
             raise InputError(f"there are no .json files in {folders[0]}")
-        # A file that was unpacked beside its archive must not count twice.
-        return [[path for path in split if path.with_suffix("") not in split] for split in splits]
+        return list(map(without_twins, splits))
 
     def _characters(self, splits: list[Rows]) -> Raw:
-        if any(s.x.ndim > 1 or s.y.dtype != "U1" or np.ptp(np.strings.str_len(s.x)) for s in splits):
+        if any(s.y.dtype != "U1" or np.ptp(np.strings.str_len(s.x)) for s in splits):
             raise InputError(
                 f"{self.path} holds text. Only strings of one length with a character as the label are read as they "
                 "are; for other text, give a function that turns it into arrays"
@@ -76,7 +75,7 @@ def _users(path: Path) -> list[Rows]:
     except (KeyError, TypeError, AttributeError):
         raise InputError(f'{path} is not LEAF JSON: expected {{"user_data": {{USER: {{"x": [], "y": []}}}}}}') from None
     for name, count in stated.items():
-        if count != (held := users[name][2] if name in users else 0):
+        if str(count) != str(held := users[name][2] if name in users else 0):
             raise InputError(f"{path}: num_samples gives user '{name}' {count!r} rows, but it has {held}")
     return [_rows(x, y, name, f"{path}, user '{name}'") for name, (x, y, count) in users.items() if count or x]
 
@@ -91,6 +90,8 @@ def _rows(x: Any, y: Any, name: str, where: str) -> Rows:
         raise InputError(f"{where}: x and y must be lists of the same length")
     if object in (inputs.dtype, labels.dtype):
         raise InputError(f"{where}: a value is null, or is neither a number nor text")
+    if inputs.dtype.kind == "U" and inputs.ndim > 1:
+        raise InputError(f"{where}: a row is a list with text in it. Give a function that turns such data into arrays")
     if inputs.shape[1:] == (784,) and inputs.dtype.kind in "fi":
         inputs = inputs.astype(np.float32).reshape(-1, *FEMNIST)
     return Rows(inputs, labels, np.full(len(labels), name))
