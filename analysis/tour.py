@@ -37,8 +37,9 @@ def with_results(folder: Path) -> None:
     results = fd.load(folder)
     baseline = results.methods[0]
 
-    # A target chosen afterwards: the loss that the first method's median seed ends with.
-    target = {"train_loss": results.summary()["final_train_loss"][0]}
+    # A target chosen afterwards: the loss that the first method's median seed has halfway through.
+    curves = results.curves("train_loss")
+    target = {"train_loss": curves.loc[curves["method"] == baseline, "train_loss"].median()}
     columns = ["method", "seeds", "missed", "time_to_target", "time_to_target_low", "time_to_target_high"]
     show(f"Seconds to a loss of {target['train_loss']:.3g}", results.summary(target)[columns])
     show(f"Speed-up over {baseline}", results.speedup(baseline, target=target))

@@ -1,5 +1,7 @@
 """The closing comparison in the terminal."""
 
+from textwrap import wrap
+
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -46,9 +48,9 @@ def _print_table(table: Table, console: Console) -> None:
 
 
 def _widths(header: list[str], rows: list[list[str]]) -> list[int]:
-    """The least width of each column at which only its heading wraps."""
+    """The width of each column, at which no cell wraps and its heading takes about two lines at most."""
     columns = zip(header, *rows, strict=True)
-    return [max(map(len, [*name.split(), *"\n".join(cells).splitlines()])) for name, *cells in columns]
+    return [max(map(len, [*wrap(name, 10), *"\n".join(cells).splitlines()])) for name, *cells in columns]
 
 
 def _print_notes(notes: list[str], console: Console) -> None:

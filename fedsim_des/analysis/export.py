@@ -1,4 +1,4 @@
-"""A study's results for a paper: the summary as CSV and LaTeX, and the figures as PDF."""
+"""A study's results for a paper: the summary as CSV and LaTeX, the figures as PDF, and a Chrome trace."""
 
 import re
 from collections.abc import Iterator
@@ -25,8 +25,9 @@ _LATEX = str.maketrans(
 
 
 def export(results: Results, folder: str | Path) -> list[Path]:
-    """Write `summary.csv`, `summary.tex` and a PDF of each of the report's figures; return the files.
+    """Write `summary.csv`, `summary.tex`, a PDF of each of the report's figures, and `trace.json`; return the files.
 
+    The trace is of the run in the report's first timeline.
     With a sweep, a point's figures are named `point-N-...`, and the CSV's `point` column gives N.
     """
     folder = Path(folder).expanduser()
@@ -45,6 +46,8 @@ def export(results: Results, folder: str | Path) -> list[Path]:
         # Publishers refuse the default Type 3 fonts.
         with rc_context({"pdf.fonttype": 42}):
             picture.figure.savefig(files[-1], metadata={"CreationDate": None})
+    if compared:
+        files.append(results.chrome_trace(folder / "trace.json", compared[0].leader, point=compared[0].point))
     return files
 
 

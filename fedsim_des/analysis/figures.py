@@ -48,13 +48,14 @@ class Plots:
             axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
         shown = rows[metric].dropna().tolist()
         if (target := own_target(self._results, index)) and target.metric == metric:
-            axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (2, 2)))
-            side = "bottom" if target.above else "top"
-            axes.annotate("target", (0.01, target.threshold), xycoords=("axes fraction", "data"), va=side, size=8)
+            lines["the target"] = axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (2, 2)))
             shown.append(target.threshold)
-        if shown and not higher_is_better(self._results, metric):
+        if shown and higher_is_better(self._results, metric):
+            _fit_rising(axes, shown, least_end=min(rows.groupby("method")[metric].last().min(), shown[-1]))
+        elif shown:
             _fit_falling(axes, shown, start=rows.loc[rows[x] == 0, metric].max())
-        ends = rows[rows[metric].notna() & (rows[x] > 0)].groupby("method")[x].max()
+        # Methods that end far apart need a logarithmic axis, but not one that ended by diverging.
+        ends = rows[rows[x] > 0].groupby("method").tail(1).dropna(subset=metric)[x]
         if ends.max() > 20 * ends.min():
             _log_if_wide(axes, "x", [ends.min() / 50, ends.max()])
             axes.set_xlim(ends.min() / 50, ends.max())
@@ -92,8 +93,11 @@ class Plots:
         figure, axes = _figure(3)
         lines = {}
         for method, own in rows.groupby("method", sort=False):
-            at, style = results.points_of(own), self._style(method)
-            (lines[method],) = axes.plot(at, own[column], marker="o", markersize=4, linewidth=1.2, **style)
+            at = results.points_of(own)
+            style: dict[str, Any] = {**self._style(method), "marker": "o"}
+            if len(results.sweep) > 1:  # Neighbouring points then have no order that a line could show.
+                style |= {"marker": "o" if style["linestyle"] == "-" else "x", "linestyle": ""}
+            (lines[method],) = axes.plot(at, own[column], markersize=4, linewidth=1.2, **style)
             axes.vlines(at, own[f"{column}_low"], own[f"{column}_high"], color=style["color"], alpha=0.5)
         ticks = range(0, len(results.points), -(-len(results.points) // 12))
         names = [_label(", ".join(map(str, results.points[tick]["values"].values())), 24) for tick in ticks]
@@ -118,7 +122,7 @@ class Plots:
         _legend(figure, bars)
         return figure
 
-    def timeline(self, method: str, seed: int | None = None, point: Point = None, jobs: int = 120) -> Figure:
+    def timeline(self, method: str, seed: int | None = None, point: Point = None, jobs: int = 60) -> Figure:
         """The first `jobs` jobs of a run, a row for each client that had one."""
         run = self._results.run_index(method, seed, point)
         batches = self._results.scan("jobs", [*TIMES, "client", "outcome"], run)
@@ -218,7 +222,8 @@ def _legend(figure: Figure, handles: dict[Any, Any]) -> None:
     if not handles:
         return
     labels = [_label(name) for name in handles]
-    columns = min(len(labels), max(2, 66 // (min(30, max(map(len, labels))) + 7)))
+    widths = [min(30, len(label)) + 7 for label in labels]
+    columns = len(labels) if sum(widths) <= 66 else max(2, 66 // max(widths))
     figure.legend(
         handles.values(),
         labels,
@@ -230,6 +235,13 @@ def _legend(figure: Figure, handles: dict[Any, Any]) -> None:
     )
     lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
     figure.set_figheight(figure.get_figheight() + 0.1 + 0.18 * lines)
+
+
+def _fit_rising(axes: Axes, values: Sequence[float], least_end: float) -> None:
+    """Scale the y axis for an accuracy: methods differ near the top, so the first climb is left below."""
+    top = max(values)
+    if (span := max(3 * (top - least_end), (top - min(values)) / 5)) < top - min(values):
+        axes.set_ylim(top - span, top + span / 20)
 
 
 def _fit_falling(axes: Axes, values: Sequence[float], start: float) -> None:

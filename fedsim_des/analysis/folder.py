@@ -199,11 +199,8 @@ class Folder:
         """The columns that a table has even when no part was written."""
         if name not in COLUMNS:
             return pa.schema([])
-        own = {column: kind for column, (kind, _) in COLUMNS[name].items()}
-        swept = {
-            f"sweep.{key}" if key in own else key: pa.array([point["values"][key] for point in self.points]).type
-            for key in self.sweep
-        }
+        swept = {key: pa.array([point["values"][key] for point in self.points]).type for key in self.sweep}
+        own = {column: kind for column, (kind, _) in COLUMNS[name].items() if column not in swept}
         method = {} if name == "clients" else {"method": "string"}
         return pa.schema({**swept, **method, "seed": "int64", **own})
 
@@ -217,7 +214,7 @@ class Folder:
 
     def _key_columns(self, names: Collection[str]) -> list[str]:
         """Those of a table's columns that tell its runs apart."""
-        return [name for name in (*(_swept(key, names) for key in self.sweep), "method", "seed") if name in names]
+        return [name for name in (*self.keys, "seed") if name in names]
 
     def _key_table(self, frame: pd.DataFrame) -> pa.Table:
         return pa.Table.from_pandas(frame[self._key_columns(frame.columns)], preserve_index=False, nthreads=1)
@@ -231,17 +228,12 @@ class Folder:
         for key in self.sweep:
             values = [point["values"][key] for point in self.points]
             levels = list(dict.fromkeys(values))
-            combination = combination * (len(levels) + 1) + _positions(rows, _swept(key, rows.column_names), levels)
+            combination = combination * (len(levels) + 1) + _positions(rows, key, levels)
             of_points = of_points * (len(levels) + 1) + np.array([levels.index(value) for value in values], int)
         point = pd.Index(of_points).get_indexer(combination)
         method, seed = _positions(rows, "method", self.methods), _positions(rows, "seed", self._seeds)
         codes = (point * len(self.methods) + method) * len(self._seeds) + seed
         return np.where((point < 0) | (method < 0) | (seed < 0), -1, codes)
-
-
-def _swept(key: str, columns: Collection[str]) -> str:
-    """A swept key's column. It has a prefix in a table that has its own of that name, as `contacts` has `clients`."""
-    return f"sweep.{key}" if f"sweep.{key}" in columns else key
 
 
 def _positions(rows: pa.Table, column: str, values: list[Any]) -> np.ndarray:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from fedsim_des.analysis.results import Results
 from fedsim_des.analysis.sections import SECTIONS, Picture, overview
-from fedsim_des.analysis.wording import comparisons, study_notes
+from fedsim_des.analysis.wording import comparisons, study_notes, sweep_verdict
 
 _DETAILED_POINTS = 4
 """Later sweep points get their verdict and table only, so that a large sweep's report stays quick and small."""
@@ -32,6 +32,7 @@ def write_report(results: Results) -> Path:
         manifest=results.manifest,
         methods=results.methods,
         notes=study_notes(results),
+        sweep_verdict=sweep_verdict(compared),
         overview=list(overview(results)),
         points=list(zip(compared, details, strict=True)),
         detailed=_DETAILED_POINTS,

@@ -93,12 +93,15 @@ class Results(Folder):
         names: dict[float, Any] = {1: first, -1: second, 0: None}
         flips = np.flatnonzero(signs * signs[0] < 0)
         if not len(flips):
-            return pd.Series({"ratio": nan, "cheaper_below": names[signs[0]], "cheaper_above": names[signs[0]]})
-        ratio = 10 ** brentq(advantage, grid[flips[0] - 1], grid[flips[0]], xtol=1e-9)
-        return pd.Series({"ratio": ratio, "cheaper_below": names[signs[0]], "cheaper_above": names[-signs[0]]})
+            ratio, above = nan, signs[0]
+        else:
+            ratio, above = 10 ** brentq(advantage, grid[flips[0] - 1], grid[flips[0]], xtol=1e-9), -signs[0]
+        return pd.Series(
+            {"ratio": ratio, "cheaper_below": names[signs[0]], "cheaper_above": names[above]}, dtype=object
+        )
 
     def export(self, folder: str | Path) -> list[Path]:
-        """Write the summary as CSV and LaTeX, and the report's figures as PDF, into `folder`."""
+        """Write the summary as CSV and LaTeX, the report's figures as PDF, and a Chrome trace, into `folder`."""
         from fedsim_des.analysis.export import export
 
         return export(self, folder)

@@ -77,7 +77,10 @@ def per_round(folder: Folder) -> pd.DataFrame:
     """Like `to_target`, for the amounts that a round takes. A run that failed counts as slower than any other."""
     runs = folder.runs
     finished = ~runs["status"].isin(FAILED) & (runs["rounds"] > 0)
-    amounts = runs[list(MEASURES)].astype(float).div(runs["rounds"].clip(lower=1), axis=0)
+    # A run's totals include a last round that the budget cut short; those of its last model do not.
+    last = folder.metrics.groupby(folder.runs_of(folder.metrics)).last().rename(columns={"round": "rounds"})
+    spent = last[list(MEASURES)].reindex(runs.index).astype(float).fillna(runs[list(MEASURES)])
+    amounts = spent.div(spent["rounds"].clip(lower=1), axis=0)
     return _per_run(folder, finished, amounts.where(finished, _most_at_point(folder, amounts), axis=0))
 
 

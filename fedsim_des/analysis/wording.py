@@ -1,6 +1,7 @@
 """The comparison in words and formatted cells, shared by the terminal, the report and LaTeX."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from math import inf, isfinite, isnan
 from typing import Any, NamedTuple
@@ -59,6 +60,7 @@ class Comparison:
         self.measure = "time" if (rows["time"] > 0).any() or rows["time"].isna().all() else "cost"
         best = self._ranked(self.measure)[0]
         self.leader: str = best["method"]
+        self.tied = (rows[self.measure + self.suffix] == best[self.measure + self.suffix]).sum() > 1
         # With metrics and no target, quick rounds alone make no winner.
         self.decided = isfinite(best[self.measure + self.suffix]) and bool(self.target or not self.metric)
 
@@ -85,14 +87,14 @@ class Comparison:
     def table(self) -> Table:
         """The main table: time and cost with their intervals, and the seeds that missed."""
         what = "to target" if self.target else "a round"
-        header = ["method", f"time {what} (s)", f"cost {what}", "rounds", self.missed]
+        header = ["method", f"time {what} (s)", f"cost {what}", self.missed, "rounds"]
         final = [] if self.metric is None else [f"final_{self.metric}"]
         rows = [
             [
                 plain(row["method"]),
                 *(_with_interval(row, measure + self.suffix) for measure in ("time", "cost")),
-                number(row["rounds_to_target" if self.target else "rounds"]),
                 f"{row[self.missed]}/{row['seeds']}",
+                number(row["rounds_to_target" if self.target else "rounds"]),
                 *(f"{row[name]:.4g}" if isfinite(row[name]) else "-" for name in final),
             ]
             for row in self.rows.to_dict("records")
@@ -100,7 +102,9 @@ class Comparison:
         caption = f"Target: {self.target}. " if self.target else ""
         caption += "Geometric means over seeds [95% interval]."
         if self.rows[self.missed].any():
-            caption += f" Seeds that {self.missed} count as censored; > marks a lower bound."
+            caption += f" Seeds that {self.missed} count as censored."
+        if any(cell.startswith(">") for _, *cells in rows for cell in cells):
+            caption += " Where too many did, > marks a lower bound."
         return Table(caption, header + [name.replace("_", " ", 1) for name in final], rows)
 
     def leads(self) -> Table:
@@ -171,7 +175,11 @@ class Comparison:
         if lead["seeds"] == 1:
             return [f"{claim}.", "One seed gives no interval: add seeds to learn how sure this is."]
         claim += f" (95% interval {lead['low']:.2f} to {lead['high']:.2f}; ahead on {lead['wins']} of {lead['seeds']}"
-        sure = "The lead is clear." if lead["low"] > 1 else "The lead may be chance: add seeds to tell them apart."
+        sure = (
+            "The lead is unlikely to be chance."
+            if lead["low"] > 1
+            else "The lead may be chance: add seeds to tell them apart."
+        )
         return [f"{claim} seeds).", sure]
 
     def _verdict_by_metric(self, metric: str) -> list[str]:
@@ -196,6 +204,13 @@ def comparisons(folder: Folder) -> list[Comparison]:
         Comparison(folder, point, own, arrivals if own_target(folder, point) else rounds)
         for point, own in rows.groupby(folder.points_of(rows))
     ]
+
+
+def sweep_verdict(compared: list[Comparison]) -> str:
+    """How often each method leads across a sweep; empty if none does anywhere."""
+    wins = Counter(plain(comparison.leader) for comparison in compared if comparison.decided and not comparison.tied)
+    counts = [f"{name} {'at' if rank else 'leads at'} {count}" for rank, (name, count) in enumerate(wins.most_common())]
+    return f"{', '.join(counts)} of {len(compared)} sweep points." if counts else ""
 
 
 def study_notes(folder: Folder) -> list[str]:

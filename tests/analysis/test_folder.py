@@ -67,8 +67,8 @@ def test_a_model_is_found_by_method_seed_and_point(swept):
 def test_a_swept_key_may_share_its_name_with_a_column(folder):
     key, sizes = {"method": "a", "seed": 0}, (20, 4)
     runs = [{**key, "clients": size, "status": "budget"} for size in sizes]
-    contact = {**key, "clients": 4, "strategy": "random"}
-    contacts = [{**contact, "sweep.clients": size, "price_factor": size} for size in sizes]
+    contact = {**key, "clients_reached": 4, "strategy": "random"}
+    contacts = [{**contact, "clients": size, "price_factor": size} for size in sizes]
     results = folder({"runs": runs, "contacts": contacts}, points=[{"clients": size} for size in sizes])
     assert results.summary()[["clients", "cost_random"]].to_numpy().tolist() == [[20, 20], [4, 4]]
 

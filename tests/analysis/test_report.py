@@ -76,19 +76,23 @@ def test_names_stay_text_in_exports(folder, toy, tmp_path):
         assert cell in latex
     assert not re.search(r"(?<!\\)[$_^]", latex)
     assert {f"point-0-grad_norm-{x}.pdf" for x in ("cost", "local_cost", "time")} < {file.name for file in files}
-    assert all(file.read_bytes().startswith(b"%PDF") for file in files[2:])
+    assert all(file.read_bytes().startswith(b"%PDF") for file in files[2:-1])
+    assert files[-1].name == "trace.json"
 
 
 @pytest.mark.parametrize(
     ("times", "expected"),
     [
         ({"a": [20, 40, 80], "b": [10, 20, 40]}, "b reaches the target in 20 s. That is 2.00 times faster"),
-        ({"a": [20, 40, 80], "b": [10, 21, 39]}, "ahead on 3 of 3 seeds). The lead is clear. By cost, a leads"),
+        (
+            {"a": [20, 40, 80], "b": [10, 21, 39]},
+            "ahead on 3 of 3 seeds). The lead is unlikely to be chance. By cost, a leads",
+        ),
         ({"a": [20, 40, 80], "b": [25, 20, 70]}, "The lead may be chance"),
         ({"a": [20], "b": [10]}, "One seed gives no interval"),
         ({"a": [20, 30], "b": [20, 30]}, "It ties with b"),
         ({"a": [20, 30, 25], "b": [1, None, None]}, "a reaches the target in 24.7 s. It is the only method"),
-        ({"a": [None, None]}, "not reached not reached - 2/2"),
+        ({"a": [None, None]}, "not reached not reached 2/2"),
     ],
 )
 def test_the_verdict_says_who_won_by_how_much_and_how_surely(folder, times, expected):
@@ -134,6 +138,7 @@ def test_a_sweep_gets_an_overview_and_a_verdict_for_each_point(folder):
     runs += [{**points[1], **run} for run in arrivals(a=[50, 50], b=[20, 20])]
     results = folder({"runs": runs}, points=points)
     text = Page(results).text
+    assert "a leads at 1, b at 1 of 2 sweep points." in text
     assert "defaults.lr = 0.1 : a reaches the target in 10 s" in text
     assert "defaults.lr = 1 : b reaches the target in 20 s" in text
     assert [line.get_ydata().tolist() for line in results.plot.sweep().axes[0].lines] == [[10, 50], [30, 20]]

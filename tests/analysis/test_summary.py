@@ -95,6 +95,11 @@ def test_a_timing_only_study_compares_rounds_and_ignores_its_target(folder):
     assert results.speedup("a")["speedup"].tolist() == [1, 5]
 
 
+def test_a_round_cut_short_by_the_budget_does_not_lengthen_the_others(folder):
+    results = folder({"runs": [run("a", 0, time=29, rounds=2)], "metrics": evaluations("a", 0, [3, 2, 1])})
+    assert results.summary()["time_per_round"].tolist() == [10]
+
+
 def test_curves_never_look_ahead_and_keep_every_seed(folder):
     runs = [run("a", 0, time=40), run("a", 1, time=40), run("a", 2, status="diverged", time=20)]
     metrics = evaluations("a", 0, [9, 7, 5, 3, 1]) + evaluations("a", 1, [9, 8, 6], step=20)
