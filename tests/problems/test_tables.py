@@ -62,6 +62,9 @@ def test_parquet(load, refused, csv, tmp_path, kind):
     assert_clean(load(data))
     frame.assign(age=[1, None, 3]).to_parquet(data["path"])
     refused("row 2, column 'age': found no value", data)
+    frame.assign(photo=b"\xff").to_parquet(data["path"])
+    refused("column 'photo': found '<.*binary>'", data)
+    assert_clean(load(data | {"ignore": "photo"}))
     data["path"].write_text(CLEAN)
     refused("cannot read .*data.parquet", data)
 

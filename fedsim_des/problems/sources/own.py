@@ -82,12 +82,15 @@ class OwnData(Stored):
 
     def read(self) -> Raw:
         try:
+            had_torch = "torch" in sys.modules
             with _seeded_globals(self._run.get("seed", 0)):
-                return _as_raw(self.code(**self.options, **self._run) if callable(self.code) else self.code)
+                raw = _as_raw(self.code(**self.options, **self._run) if callable(self.code) else self.code)
         except InputError as error:
             raise InputError(f"{self.reference}: {error}") from error
         except Exception as error:
             raise InputError(f"{self.reference} failed: {type(error).__name__}: {error}") from error
+        # Code that imports torch as it runs has drawn from a generator that could not be seeded.
+        return raw if had_torch == ("torch" in sys.modules) else self.read()
 
     def _identity(self) -> Hashable:
         return self._loading.name, *self._run.items(), self.classes, self.shape

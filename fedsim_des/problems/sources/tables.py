@@ -143,9 +143,13 @@ class Csv(Tabular, kind="csv"):
 
 
 def _read_parquet(path: Path) -> Table:
-    from pyarrow import parquet
+    from pyarrow import parquet, types
 
-    cells = parquet.read_table(path).to_pandas(ignore_metadata=True)
+    table = parquet.read_table(path)
+    cells = table.to_pandas(ignore_metadata=True)
+    for column in table.schema:
+        if types.is_nested(column.type) or "binary" in str(column.type):
+            cells[column.name] = f"<{column.type}>"  # Such a column can be ignored, and names its type if it is used.
     if cells.empty:
         raise InputError(f"{path} has no rows")
     cells.index += 1
