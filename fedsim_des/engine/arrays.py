@@ -6,11 +6,13 @@ The rest of the engine uses only what both libraries spell alike, through `xp`, 
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
+
+from fedsim_des.engine import blas
 
 Array = Any
 """An `ndarray` or a `Tensor`."""
@@ -21,9 +23,14 @@ class Arrays:
 
     xp: Any = np
     on_host = True
+    matmul: Any = staticmethod(np.matmul)
+    product: Any = staticmethod(blas.product)
+    accumulate: Any = staticmethod(blas.accumulate)
 
     def __init__(self, dtype: str) -> None:
         self.dtype = np.dtype(dtype)
+        # After a block this large is freed, glibc keeps freed memory, which spares each step its page faults.
+        np.empty(30 * 2**20, np.uint8)
         self.ones: Callable[[int], Array] = lru_cache(maxsize=32)(lambda size: self.floats(np.ones((size, 1))))
 
     def put(self, values: NDArray) -> Array:
@@ -56,20 +63,27 @@ class Arrays:
     def empty(self, *shape: int) -> Array:
         return np.empty(shape, self.dtype)
 
-    def take(self, data: Array, rows: Array) -> Array:
-        return data.take(rows, 0, mode="clip")
+    def aligned(self, *shape: int, like: Array = None) -> Array:
+        """Uninitialised memory that starts on a cache line, if it is large enough for that to matter."""
+        dtype, size = self.dtype if like is None else like.dtype, prod(shape)
+        if size < 2**13:
+            return np.empty(shape, dtype)
+        memory = np.empty(size + 64, dtype)
+        start = -memory.ctypes.data % 64 // dtype.itemsize
+        return memory[start : start + size].reshape(shape)
 
-    def strided(self, array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
-        return as_strided(array, shape, [stride * array.itemsize for stride in strides])
+    def stack(self, vectors: Sequence[NDArray]) -> Array:
+        """A fresh array with a vector in each lane."""
+        out = self.aligned(len(vectors), len(vectors[0]))
+        np.concatenate(vectors, out=out.reshape(-1))
+        return out
 
-    def product(self, a: Array, b: Array, out: Array) -> Array:
-        return np.matmul(a, b, out)
+    def take(self, data: Array, rows: Array, out: Array = None) -> Array:
+        return data.take(rows, 0, out, "clip")
 
-    def relu(self, array: Array) -> Array:
-        return np.maximum(array, 0, out=array)
-
-    def add_product(self, a: Array, b: Array, out: Array) -> None:
-        out += a @ b
+    def accumulates(self, size: int) -> bool:
+        """Whether a matrix of this size is best updated where it lies, by `accumulate`."""
+        return size >= 2**14 and blas.has_small_kernels() and bool(blas.gemm(self.dtype))
 
 
 class Tensors(Arrays):
@@ -105,17 +119,21 @@ class Tensors(Arrays):
     def empty(self, *shape: int) -> Array:
         return self.xp.empty(shape, dtype=self._dtype, device=self.device)
 
-    def take(self, data: Array, rows: Array) -> Array:
-        return data.index_select(0, rows.reshape(-1)).view(*rows.shape, *data.shape[1:])
+    def aligned(self, *shape: int, like: Array = None) -> Array:
+        return self.empty(*shape) if like is None else like.new_empty(shape)
 
-    def strided(self, array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
-        return array.as_strided(shape, strides)
+    def stack(self, vectors: Sequence[NDArray]) -> Array:
+        return self.floats(vectors)
 
-    def product(self, a: Array, b: Array, out: Array) -> Array:
+    def take(self, data: Array, rows: Array, out: Array = None) -> Array:
+        out = data.new_empty(*rows.shape, *data.shape[1:]) if out is None else out
+        self.xp.index_select(data, 0, rows.reshape(-1), out=out.view(rows.numel(), *data.shape[1:]))
+        return out
+
+    def accumulates(self, size: int) -> bool:
+        return False
+
+    def matmul(self, a: Array, b: Array, out: Array) -> Array:
         return out.copy_(a @ b)
 
-    def relu(self, array: Array) -> Array:
-        return array.relu_()
-
-    def add_product(self, a: Array, b: Array, out: Array) -> None:
-        out.baddbmm_(a, b.expand(len(a), -1, -1))
+    product = matmul

@@ -101,7 +101,7 @@ class Looped(Path):
         if own.training != train:
             own.training = train
             own.module.train(train)
-        x = x.flatten(1) if self.objective.model.flat_input else x
+        x = (x.flatten(1) if self.objective.model.flat_input else x).clone()  # The module may change it in place.
         if train and len(x) == 1:
             with _single_sample(own.module):
                 return own.module(x)
@@ -127,7 +127,7 @@ class Looped(Path):
 
     @torch.no_grad()
     def outputs(self, at: Stack, x: Tensor) -> Any:
-        return self._forward(at, x[0].clone(), train=False)  # The module may change its input in place.
+        return self._forward(at, x[0], train=False)
 
     @torch.no_grad()
     def losses(self, outputs: Any, y: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import repeat
+from itertools import cycle, repeat
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,15 +49,16 @@ def calls(task: Task) -> int:
 
 def minibatches(task: Task) -> list[Indices]:
     """The rows of `instance.train.x` in each batch that this job reads."""
-    rows, count = task.instance.rows_of(task.client), calls(task)
-    width = min(task.work.batch_size or len(rows), len(rows))
-    places, filled = _places([task], [len(rows)], count, max(width, 1))
-    return [rows[places[step, 0, :size]] for step, size in enumerate(np.broadcast_to(filled[:, 0], count))]
+    rows = task.instance.rows_of(task.client)
+    places, filled = _places([task], [len(rows)])
+    steps = zip(range(calls(task)), cycle(places[:, 0]), cycle(filled[:, 0]))
+    return [rows[own[:size]] for _, own, size in steps]
 
 
-def _places(tasks: Sequence[Task], sizes: Sequence[int], steps: int, width: int) -> tuple[Indices, Indices]:
-    """Positions among each client's rows (steps, lanes, width), and how many are real (steps or 1, lanes)."""
+def _places(tasks: Sequence[Task], sizes: list[int]) -> tuple[Indices, Indices]:
+    """Positions among each client's rows (steps or 1, lanes, width), and how many are real (steps or 1, lanes)."""
     batches = [min(task.work.batch_size or size, size) for task, size in zip(tasks, sizes, strict=True)]
+    steps, width = 1 if batches == sizes else max(1, calls(tasks[0])), max(1, *batches)
     places = np.zeros((steps, len(tasks), width), np.int64)
     filled = np.array([batches])
     ordered = []
@@ -81,76 +83,119 @@ def _places(tasks: Sequence[Task], sizes: Sequence[int], steps: int, width: int)
     return places, filled
 
 
+Phase = tuple[int, Array, Iterator[Any]]
+
+
+def batches_for(path: Path, tasks: Sequence[Task]) -> "Batches":
+    """The data of a block of jobs, which come longest first."""
+    rows = [task.instance.rows_of(task.client) for task in tasks]
+    sizes = [len(own) for own in rows]
+    whole = all((task.work.batch_size or size) >= size for task, size in zip(tasks, sizes, strict=True))
+    return (_Held if whole and max(sizes) <= path.piece else _Drawn)(path, tasks, rows, sizes)
+
+
 class Batches:
-    """The data of a block of jobs, longest job first."""
+    width: int
+    filled: Indices
+    """(steps or 1, lanes): the rows that are not padding."""
 
     def __init__(self, path: Path, tasks: Sequence[Task]) -> None:
         self.path, self.arrays = path, path.arrays
         self.calls = [calls(task) for task in tasks]
-        # An empty client reads some row as padding.
-        rows = [task.instance.rows_of(task.client) for task in tasks]
-        sizes = [len(own) for own in rows]
-        rows = [own if len(own) else task.instance.train.rows[:1] for own, task in zip(rows, tasks, strict=True)]
-        batches = [min(task.work.batch_size or size, size) for task, size in zip(tasks, sizes, strict=True)]
-        self.width = max(1, *batches)
-        self.fixed = batches == sizes or self.calls[0] <= 1
-        """Whether every step reads the same rows."""
-        if batches == sizes:
-            places, self.filled = (
-                np.minimum(np.arange(self.width), [[[len(own) - 1] for own in rows]]),
-                np.array([sizes]),
-            )
-        else:
-            places, self.filled = _places(tasks, sizes, max(self.calls[0], 1), self.width)
-        self.x, self.y, self.rows = self._source(tasks, rows, places)
-        self.real = np.arange(self.width) < self.filled[:, :, None]
-        """(steps or 1, lanes, width)"""
 
-    def _source(self, tasks: Sequence[Task], rows: list[Indices], places: Indices) -> tuple[Array, Array, Array]:
-        """Arrays x and y that hold every lane's data, and the rows of those for each step and lane."""
-        arrays, splits = self.arrays, [task.instance.train for task in tasks]
-        if all(split.x is splits[0].x and split.y is splits[0].y for split in splits):
-            x, y = arrays.resident(splits[0].x), arrays.resident(splits[0].y)
-            if max(map(len, rows)) <= 8 * places[:, 0].size:
-                return x, y, arrays.put(np.concatenate(rows).take(_end_to_end(places, rows)))
-            return x, y, arrays.put(np.stack([own[places[:, lane]] for lane, own in enumerate(rows)], 1))
-        # Lanes of different data sets copy what they read into a common pool.
-        for lane, own in enumerate(rows):
-            if len(own) > (read := places[:, lane]).size:
-                rows[lane], read[:] = own[read.ravel()], np.arange(read.size).reshape(read.shape)
-        picks = list(zip(splits, map(arrays.put, rows), strict=True))
-        x = arrays.xp.concatenate([arrays.take(arrays.resident(split.x), own) for split, own in picks])
-        y = arrays.xp.concatenate([arrays.take(arrays.resident(split.y), own) for split, own in picks])
-        return x, y, arrays.put(_end_to_end(places, rows))
-
-    def phases(self, scale: NDArray | float = 1.0) -> Iterator[tuple[int, Array, Iterator[Sequence[Batch]]]]:
+    def phases(self, scale: NDArray | float = 1.0) -> Iterator[Phase]:
         """Runs of steps in which the same lanes work: their number, their mask of real rows, and each step's pieces.
 
-        A batch's weights give its mean, times the lane's `scale`.
+        The mask is (steps or 1, lanes, width). A batch's weights give its mean, times its lane's `scale`.
         """
-        arrays, first = self.arrays, 0
-        real = arrays.floats(self.real)
-        weights = arrays.floats(self.real * (scale / np.maximum(self.filled, 1))[:, :, None])
-        held = arrays.take(self.x, self.rows[0]) if self.fixed and self.width <= self.path.piece else None
+        first, real = 0, _count(self.width) < self.filled[:, :, None]
+        weights = self.arrays.floats(real * (scale / np.maximum(self.filled, 1))[:, :, None])
+        real = self.arrays.put(real)
         for lanes in range(len(self.calls), 0, -1):
             while first < self.calls[lanes - 1]:
                 last = min(self.calls[lanes - 1], first + _PHASE)
                 span = slice(first, last) if len(real) > 1 else slice(1)
-                rows = self.rows[:1, :lanes] if self.fixed else self.rows[first:last, :lanes]
-                steps = self._steps(rows, weights[span, :lanes], self.filled[span, 0].tolist(), held, last - first)
-                yield lanes, real[span, :lanes], steps
+                yield lanes, real[span, :lanes], self._steps(first, last, weights[span, :lanes], self.filled[span, 0])
                 first = last
 
-    def _steps(self, rows: Array, weights: Array, filled: list[int], held: Array, count: int) -> Iterator:
-        take, x, y = self.arrays.take, self.x, self.arrays.take(self.y, rows)
-        if held is not None:
-            return repeat([Batch(held[: rows.shape[1]], self.path.encode(y)[0], weights[0], filled[0])], count)
+    def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def plain(self) -> Iterator[tuple[Array, Array]]:
+        """The first step's x and y, in pieces."""
+        raise NotImplementedError
+
+
+_count = lru_cache(maxsize=64)(np.arange)
+
+
+class _Held(Batches):
+    """Every step reads all of each client's rows, so they are gathered once."""
+
+    def __init__(self, path: Path, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
+        super().__init__(path, tasks)
+        self.width, self.filled = max(1, *sizes), np.array([sizes])
+        splits = [task.instance.train for task in tasks]
+        self.x, self.y = self._gather([s.x for s in splits], rows), self._gather([s.y for s in splits], rows)
+
+    def _gather(self, sources: list[NDArray], rows: list[Indices]) -> Array:
+        arrays = self.arrays
+        out = arrays.aligned(len(rows), self.width, *sources[0].shape[1:], like=arrays.resident(sources[0]))
+        for lane, source, own in zip(out, sources, rows, strict=True):
+            if len(own) < self.width:  # Padding repeats a row, as zeros could be outside the domain of the loss.
+                own = np.pad(own, (0, self.width - len(own)), "edge" if len(own) else "constant")
+            arrays.take(arrays.resident(source), arrays.put(own), lane)
+        return out
+
+    def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
+        lanes = weights.shape[1]
+        batch = Batch(self.x[:lanes], self.path.encode(self.y[None, :lanes])[0], weights[0], filled.item())
+        return repeat([batch], last - first)
+
+    def plain(self) -> Iterator[tuple[Array, Array]]:
+        yield self.x, self.y
+
+
+class _Drawn(Batches):
+    """Rows are gathered step by step, and in pieces if there are very many."""
+
+    def __init__(self, path: Path, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
+        super().__init__(path, tasks)
+        places, self.filled = _places(tasks, sizes)
+        self.width = places.shape[2]
+        # An empty client reads some row as padding.
+        rows = [own if len(own) else task.instance.train.rows[:1] for own, task in zip(rows, tasks, strict=True)]
+        self.x, self.y, self.rows = self._source(tasks, rows, places)
+
+    def _source(self, tasks: Sequence[Task], rows: list[Indices], places: Indices) -> tuple[Array, Array, Array]:
+        """Arrays x and y that hold every lane's data, and the rows of those for each step and lane."""
+        arrays, splits = self.arrays, [task.instance.train for task in tasks]
+        for lane, own in enumerate(rows):
+            if len(own) > (read := places[:, lane]).size:
+                rows[lane], read[:] = own[read.ravel()], np.arange(read.size).reshape(read.shape)
+        places = _end_to_end(places, rows)
+        if all(split.x is splits[0].x and split.y is splits[0].y for split in splits):
+            places = np.concatenate(rows).take(places, mode="clip")
+            return arrays.resident(splits[0].x), arrays.resident(splits[0].y), arrays.put(places)
+        # Lanes of different data sets copy what they read into a common pool.
+        start, size = 0, sum(map(len, rows))
+        pools = [arrays.aligned(size, *a.shape[1:], like=arrays.resident(a)) for a in (splits[0].x, splits[0].y)]
+        for split, own in zip(splits, rows, strict=True):
+            for pool, source in zip(pools, (split.x, split.y), strict=True):
+                arrays.take(arrays.resident(source), arrays.put(own), pool[start : start + len(own)])
+            start += len(own)
+        return pools[0], pools[1], arrays.put(places)
+
+    def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
+        take, x, lanes = self.arrays.take, self.x, weights.shape[1]
+        rows = self.rows[first:last, :lanes] if len(self.rows) > 1 else self.rows[:, :lanes]
+        y = take(self.y, rows)
         if self.width > self.path.piece:
-            return (
-                self._pieces(*(part[step % len(part)] for part in (rows, y, weights, filled))) for step in range(count)
-            )
-        each = zip(weights, filled, strict=True) if len(filled) > 1 else repeat((weights[0], filled[0]))
-        return ([Batch(take(x, own), y, *rest)] for own, y, rest in zip(rows, self.path.encode(y), each, strict=False))
+            steps = zip(range(first, last), cycle(rows), cycle(y), cycle(weights), cycle(filled.tolist()))
+            return (self._pieces(*step) for _, *step in steps)
+        into = self.arrays.aligned(lanes, self.width, *x.shape[1:], like=x)
+        steps = zip(range(first, last), cycle(rows), cycle(self.path.encode(y)), cycle(weights), cycle(filled.tolist()))
+        return ([Batch(take(x, own, into), y, weight, size)] for _, own, y, weight, size in steps)
 
     def _pieces(self, rows: Array, y: Array, weights: Array, filled: int) -> Iterator[Batch]:
         for start in range(0, self.width, self.path.piece):
@@ -159,7 +204,6 @@ class Batches:
             yield Batch(x, targets, weights[:, part], min(max(filled - start, 0), x.shape[1]))
 
     def plain(self) -> Iterator[tuple[Array, Array]]:
-        """The first step's x and y, in pieces."""
         for start in range(0, self.width, self.path.piece):
             rows = self.rows[0, :, start : start + self.path.piece]
             yield self.arrays.take(self.x, rows), self.arrays.take(self.y, rows)

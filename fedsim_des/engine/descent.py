@@ -7,32 +7,32 @@ import numpy as np
 
 from fedsim_des.core.work import SGD, Adam, Descend, LocalOptimizer, Result, Statistic, Vector
 from fedsim_des.engine.arrays import Array
-from fedsim_des.engine.batches import Batches
+from fedsim_des.engine.batches import batches_for
 from fedsim_des.engine.path import Batch, Path, Stack
 from fedsim_des.engine.task import Task
 
 
 def losses(path: Path, tasks: Sequence[Task]) -> list[Result]:
     works: list[Any] = [task.work for task in tasks]
-    batches, point = Batches(path, tasks), path.bind(path.arrays.floats([work.point for work in works]))
+    batches, point = batches_for(path, tasks), path.bind(path.arrays.stack([work.point for work in works]))
     path.begin(tasks)
     tally = _Tally(path, len(tasks), frozenset({"loss"}))
     tally.pending += [path.losses(path.outputs(point, x), y) for x, y in batches.plain()]
-    tally.settle(path.arrays.floats(batches.real))
+    tally.settle(next(batches.phases())[1])
     return tally.report([Result() for _ in tasks], batches.calls)
 
 
 def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
     works: list[Any] = [task.work for task in tasks]
-    batches, tally = Batches(path, tasks), _Tally(path, len(tasks), works[0].statistics)
+    batches, tally = batches_for(path, tasks), _Tally(path, len(tasks), works[0].statistics)
     found: list[list[Vector]] = []
     pieces = None
     for points in zip(*(work.points for work in works), strict=True):
         if not isinstance(pieces, list):  # Rows that fit in one piece are gathered once for all points.
             _, real, (pieces,) = next(batches.phases())
         path.begin(tasks)
-        gradient = path.bind(path.arrays.empty(len(tasks), path.size))
-        _gradient(path, path.bind(path.arrays.floats(points)), pieces, gradient, None if found else tally)
+        gradient = path.bind(path.arrays.aligned(len(tasks), path.size))
+        _gradient(path, path.bind(path.arrays.stack(points)), pieces, gradient, None if found else tally)
         tally.settle(real)
         found.append(_rows(path, gradient.flat))
     results = [Result(gradients=tuple(each[lane] for each in found)) for lane in range(len(tasks))]
@@ -42,7 +42,7 @@ def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
 def descents(path: Path, tasks: Sequence[Task]) -> list[Result]:
     """The jobs come longest first, and agree in optimizer, `best` and statistics. `recentre` is already in `shift`."""
     works: list[Any] = [task.work for task in tasks]
-    batches, tally = Batches(path, tasks), _Tally(path, len(tasks), works[0].statistics)
+    batches, tally = batches_for(path, tasks), _Tally(path, len(tasks), works[0].statistics)
     descent = _Descent(path, works, tally, whole=batches.width <= path.piece)
     ends = descent.y.flat if descent.best is None else descent.best
     path.begin(tasks)
@@ -82,22 +82,22 @@ class _Descent:
         arrays, first = path.arrays, works[0]
         self.path, self.tally, self.count = path, tally, 0
         self.optimizer: LocalOptimizer | None = None if first.optimizer == _PLAIN else first.optimizer
-        self.y = path.bind(arrays.floats([work.start for work in works]))
+        self.y = path.bind(arrays.stack([work.start for work in works]))
         self.lr = arrays.column([work.lr for work in works])
         self.shift = self.prox = self.anchor = self.keep = self.best = self.shortest = None
         self.velocity = self.variance = None
         if any(work.shift is not None for work in works):
-            self.shift = arrays.floats([np.zeros(path.size) if work.shift is None else work.shift for work in works])
+            self.shift = arrays.stack([np.zeros(path.size) if work.shift is None else work.shift for work in works])
         if any(work.prox for work in works):
             self.prox = arrays.column([work.prox for work in works])
-            self.anchor = arrays.floats([work.start if work.anchor is None else work.anchor for work in works])
+            self.anchor = arrays.stack([work.start if work.anchor is None else work.anchor for work in works])
         if first.best:
             self.best = self.y.flat + 0
         self.folded = whole and not (self.optimizer or first.best or tally.wants_norms or path.objective.penalty)
         """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, which needs no gradient in memory."""
         if self.folded:
             self._fold(works)
-        self.bracket = path.bind(arrays.empty(len(works), path.size)) if not self.folded else self.y
+        self.bracket = path.bind(arrays.aligned(len(works), path.size)) if not self.folded else self.y
 
     def _fold(self, works: Sequence[Descend]) -> None:
         l2 = self.path.objective.l2

@@ -16,7 +16,8 @@ from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
 from fedsim_des.engine.blocks import Block, blocks
 from fedsim_des.engine.evaluation import ModelEvaluator, Point, QuadraticEvaluator
-from fedsim_des.engine.fused import Fused, Unfusable
+from fedsim_des.engine.fused import Fused
+from fedsim_des.engine.layers import Unfusable
 from fedsim_des.engine.path import Path
 from fedsim_des.engine.quadratic import Quadratic
 from fedsim_des.engine.task import Task
@@ -38,7 +39,7 @@ class Engine:
         self.path = _choose_path(objective, instance, device, reference)
         self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path)
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
-        self._uses_torch = bool(self.path.xp is not np or objective.loss or objective.metrics)
+        self._uses_torch = bool(self.path.uses_torch or objective.loss or objective.metrics)
         self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
 
     def initial(self, seed: int) -> tuple[Vector, Buffers]:
@@ -96,6 +97,7 @@ class Engine:
             members = [tasks[index] for index in block.members]
             return _KINDS[type(members[0].work)](self.path.choose(len(members)), members)
 
+        tasks = self.path.simplify(tasks)
         planned = list(blocks(self.path, tasks))
         heavy = any(self.path.heavy(block.width) for block in planned)
         results: list[Any] = [None] * len(tasks)
@@ -175,7 +177,7 @@ def _chain(objective: Objective, instance: Instance) -> list:
     from fedsim_des.engine.structure import chain_of
 
     with seeded(0):
-        return chain_of(objective.module(instance))
+        return chain_of(objective.module(instance), objective.probe(instance)[0])
 
 
 def _tensors(dtype: str, device: str) -> Tensors:

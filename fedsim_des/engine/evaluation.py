@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.core.work import Vector
 from fedsim_des.engine.path import Batch, Path
+from fedsim_des.engine.quadratic import merged
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.problems.objective import per_sample
 
@@ -119,7 +120,7 @@ class ModelEvaluator(Evaluator):
         """Per-sample scores in pieces of `part.step` rows."""
         path, arrays, sweep, lanes = self.path, self.path.arrays, sweeps[0], len(points)
         path.begin_evaluation(points[0][2])
-        at = path.bind(arrays.floats([vector for _, vector, _ in points]))
+        at = path.bind(arrays.stack([vector for _, vector, _ in points]))
         data = arrays.resident(sweep.split.x), arrays.resident(sweep.split.y)
         rows = None if sweep.consecutive else arrays.put(sweep.split.rows)
         columns = defaultdict(list)
@@ -169,10 +170,10 @@ class QuadraticEvaluator(Evaluator):
         results = []
         for (_, vector, _), sweep in zip(points, sweeps, strict=True):
             if sweep not in self._sums:
-                a, b = sweep.split.x[sweep.split.rows].astype(np.float64).swapaxes(0, 1)
-                diagonal = sweep.shares @ a
-                centre = np.divide(sweep.shares @ (a * b), diagonal, out=np.zeros(len(diagonal)), where=diagonal != 0)
-                self._sums[sweep] = diagonal, centre, float((sweep.shares @ (a * (b - centre) ** 2)).sum()) / 2
+                rows = sweep.split.x[sweep.split.rows]
+                diagonal, centre = merged(rows, sweep.shares)
+                least = (sweep.shares @ (rows[:, 0] * (rows[:, 1] - centre) ** 2)).sum() / 2
+                self._sums[sweep] = diagonal, centre, float(least)
             diagonal, centre, least = self._sums[sweep]
             gradient = diagonal * (vector - centre)
             results.append({"": gradient, "loss": least + float(gradient @ (vector - centre)) / 2})

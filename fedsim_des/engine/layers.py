@@ -1,13 +1,15 @@
-"""Layers with hand-written gradients, and separate weights in each lane.
-
-Samples run along the last axis: features are (lanes, features, width).
-"""
+"""Layers with hand-written gradients, and separate weights in each lane. Features are (lanes, features, width)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fedsim_des.engine.arrays import Array, Arrays
 
 Parts = Sequence[Array]
+
+
+class Unfusable(Exception):
+    """The model has a part for which there is no fused layer."""
 
 
 class Layer:
@@ -18,72 +20,86 @@ class Layer:
     slot = 0
     """The position of its first parameter among the network's."""
     values = 0
-    """The size of one sample's output."""
+    """The numbers that it holds for one sample."""
     products = 0
-    """Multiplications for one sample's output."""
+    """The multiplications for one sample's output."""
+    in_place = False
+    """Whether `accumulate` handles its first parameter, which `gradient` then leaves out."""
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays, self.xp = arrays, arrays.xp
 
-    def forward(self, parts: Parts, x: Array) -> Array:
+    def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
+        """The output, and what the other methods need of this pass."""
         raise NotImplementedError
 
-    def backward(self, parts: Parts, x: Array, out: Array, delta: Array) -> Array:
-        """The gradient at the input `x`, from `delta` at the output. A layer without parameters may overwrite it."""
+    def backward(self, parts: Parts, kept: Any, delta: Array) -> Array:
+        """The gradient at the input, from `delta` at the output, which it may overwrite."""
         raise NotImplementedError
 
-    def add_gradient(self, into: Parts, x: Array, delta: Array) -> None:
+    def gradient(self, kept: Any, delta: Array, out: Parts) -> None:
+        """Write the gradient of its parameters."""
+
+    def accumulate(self, kept: Any, delta: Array, into: Parts, keep: Array) -> None:
         raise NotImplementedError
 
 
 class Linear(Layer):
-    """`nn.Linear`. Its output lies in memory as (features, lanes, width)."""
+    """`nn.Linear`. Its output lies in memory as (features, lanes, width), so that the bias and the loss run along it."""
 
     def __init__(self, arrays: Arrays, inputs: int, units: int, bias: bool = True) -> None:
         super().__init__(arrays)
         self.shapes = [(units, inputs), (units, 1)][: 1 + bias]
         self.values, self.products, self.bias = units, units * inputs, bias
+        self.in_place = units > 1 and arrays.accumulates(self.products)
 
-    def forward(self, parts: Parts, x: Array) -> Array:
+    def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         weight = parts[self.slot]
-        out = self.arrays.product(weight, x, self.arrays.empty(self.values, len(weight), x.shape[2]).swapaxes(0, 1))
+        memory = self.arrays.empty(self.values, len(weight), x.shape[2])
+        out = self.arrays.product(weight, x, memory.swapaxes(0, 1))
         if self.bias:
-            out += parts[self.slot + 1]
-        return out
+            memory += parts[self.slot + 1].swapaxes(0, 1)
+        return out, x
 
-    def backward(self, parts: Parts, x: Array, out: Array, delta: Array) -> Array:
-        lanes, inputs, width = len(delta), *x.shape[1:]
-        return self.arrays.product(parts[self.slot].mT, delta, self.arrays.empty(inputs, lanes, width).swapaxes(0, 1))
+    def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
+        memory = self.arrays.empty(kept.shape[1], len(delta), kept.shape[2])
+        return self.arrays.product(parts[self.slot].mT, delta, memory.swapaxes(0, 1))
 
-    def add_gradient(self, into: Parts, x: Array, delta: Array) -> None:
-        self.arrays.add_product(delta, x.mT, into[self.slot])
+    def gradient(self, kept: Array, delta: Array, out: Parts) -> None:
+        if not self.in_place:
+            self.arrays.matmul(delta, kept.mT, out[self.slot])
         if self.bias:
-            bias = into[self.slot + 1]
-            bias += delta @ self.arrays.ones(delta.shape[2])
+            self.arrays.matmul(delta, self.arrays.ones(delta.shape[2]), out[self.slot + 1])
+
+    def accumulate(self, kept: Array, delta: Array, into: Parts, keep: Array) -> None:
+        self.arrays.accumulate(delta, kept.mT, into[self.slot], keep)
 
 
 class ReLU(Layer):
-    def forward(self, parts: Parts, x: Array) -> Array:
-        return self.arrays.relu(x)
+    def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
+        out = self.xp.zeros_like(x)  # NumPy's maximum is five times slower against a scalar.
+        return self.xp.maximum(x, out, out=out), out
 
-    def backward(self, parts: Parts, x: Array, out: Array, delta: Array) -> Array:
-        delta *= out > 0
+    def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
+        delta *= kept > 0
         return delta
 
 
 class Tanh(Layer):
-    def forward(self, parts: Parts, x: Array) -> Array:
-        return self.xp.tanh(x)
+    def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
+        out = self.xp.tanh(x)
+        return out, out
 
-    def backward(self, parts: Parts, x: Array, out: Array, delta: Array) -> Array:
-        delta *= 1 - out * out
+    def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
+        delta *= 1 - kept * kept
         return delta
 
 
 class Sigmoid(Layer):
-    def forward(self, parts: Parts, x: Array) -> Array:
-        return 1 / (1 + self.xp.exp(-x))
+    def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
+        out = 1 / (1 + self.xp.exp(-x))
+        return out, out
 
-    def backward(self, parts: Parts, x: Array, out: Array, delta: Array) -> Array:
-        delta *= out * (1 - out)
+    def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
+        delta *= kept * (1 - kept)
         return delta

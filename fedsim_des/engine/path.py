@@ -18,6 +18,8 @@ class Stack(NamedTuple):
     """(lanes, parameters)"""
     parts: Sequence[Array] = ()
     """Views of `flat`, one for each tensor of the model."""
+    scratch: Any = None
+    """The path's own working memory."""
 
 
 class Batch(NamedTuple):
@@ -38,6 +40,7 @@ class Path:
 
     size: int
     """The number of trainable parameters."""
+    uses_torch = True
     piece = 4096
     """The most rows of one lane that are taken at once."""
 
@@ -55,6 +58,10 @@ class Path:
     def heavy(self, width: int) -> bool:
         """Whether a gradient on this many rows is long enough for threads to gain."""
         return False
+
+    def simplify(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """Tasks with the same results that are quicker to compute."""
+        return tasks
 
     def choose(self, lanes: int) -> "Path":
         """The path for a block of this many lanes."""

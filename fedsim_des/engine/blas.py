@@ -1,0 +1,71 @@
+"""Matrix products on the host, cut to the sizes at which OpenBLAS is quickest.
+
+With AVX-512 it multiplies small matrices where they lie. Larger ones it first copies into its own layout, which
+takes as long as the arithmetic when one side is only a minibatch wide. So such products are cut into small tiles.
+"""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+_SMALL = 100**3
+"""OpenBLAS's limit on the multiplications of a small product."""
+_SMALL_DOTS = 1200
+"""Its limit on the size of the result, when both factors are read along the summed axis."""
+_NARROW = 64
+
+
+@cache
+def has_small_kernels() -> bool:
+    kernels = {library["architecture"] for library in ThreadpoolController().select(internal_api="openblas").info()}
+    return bool(kernels) and kernels <= {"SkylakeX", "Cooperlake", "SapphireRapids"}
+
+
+@lru_cache(maxsize=1024)
+def _tile(rows: int, inner: int, columns: int, dots: bool) -> int:
+    """How many rows of the result to compute at a time."""
+    most = min(_SMALL // (inner * columns), _SMALL_DOTS // columns if dots else rows)
+    if most >= rows or most < 8 or min(inner, columns) == 1 or not has_small_kernels():
+        return rows
+    return next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
+
+
+def product(a: NDArray, b: NDArray, out: NDArray) -> NDArray:
+    """`out[:] = a @ b`, for stacks of matrices."""
+    _, rows, columns = out.shape
+    if columns > _NARROW:
+        return product(b.mT, a.mT, out.mT).mT if rows <= _NARROW else np.matmul(a, b, out)
+    inner = a.shape[2]
+    tile = _tile(rows, inner, columns, a.strides[2] == b.strides[1])
+    if tile == rows:
+        return np.matmul(a, b, out)
+    whole = rows - rows % tile
+    tiles = a[:, :whole].reshape(len(a), -1, tile, inner)
+    np.matmul(tiles, b[:, None], out[:, :whole].reshape(len(out), -1, tile, columns))
+    if whole < rows:
+        np.matmul(a[:, whole:], b, out[:, whole:])
+    return out
+
+
+@cache
+def gemm(dtype: np.dtype) -> Callable[..., Any]:
+    from scipy.linalg.blas import get_blas_funcs
+
+    return get_blas_funcs("gemm", dtype=dtype)
+
+
+def accumulate(a: NDArray, b: NDArray, out: NDArray, keep: Any) -> None:
+    """`out[:] = keep * out + a @ b` in one pass over `out`, which NumPy cannot do. `keep` may be one for each lane."""
+    multiply, (lanes, rows, columns) = gemm(out.dtype), out.shape
+    tile = _tile(rows, a.shape[2], columns, False) if a.shape[2] <= _NARROW else rows
+    # BLAS is column-major, so it is given the transposed product.
+    for lane, factor in enumerate(keep.ravel().tolist() if isinstance(keep, np.ndarray) else [keep] * lanes):
+        left, right, result = b[lane % len(b)].T, a[lane].T, out[lane].T
+        left = np.asfortranarray(left)
+        for start in range(0, rows, tile):
+            part = slice(start, start + tile)
+            multiply(1.0, left, right[:, part], factor, result[:, part], False, False, True)
