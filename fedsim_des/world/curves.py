@@ -11,6 +11,7 @@ from fedsim_des.core.units import NS
 
 NEVER = 2**62
 """The end of the clock, 146 years on. What would happen then or later does not happen."""
+_LOOK_AHEAD = 16
 
 
 def to_ticks(seconds: ArrayLike) -> np.ndarray:
@@ -37,15 +38,20 @@ class Curve:
             start = until
         return total
 
-    def finish(self, start: int, work: float) -> int:
-        """The tick nearest to the moment at which `work` is done."""
-        while start < NEVER:
+    def reach(self, start: int, work: float) -> tuple[int, float]:
+        """The tick nearest to the end of `work`, and 0; or, if that is far off, a tick on the way and the work left.
+
+        Stopping short keeps a very long job that is soon cancelled from costing its whole length.
+        """
+        for _ in range(_LOOK_AHEAD):
             value, until = self.segment(start)
             if work < value * (until - start + 0.5):
-                return start + round(work / value)
+                return start + round(work / value), 0
             work -= value * (until - start)
             start = until
-        return NEVER
+            if start >= NEVER:
+                return NEVER, 0
+        return start, work
 
 
 class Table(Curve):
@@ -81,7 +87,10 @@ class Table(Curve):
         (first_lap, before), (last_lap, after) = self._since_lap(start), self._since_lap(end)
         return (last_lap - first_lap) * self._done[-1] + after - before
 
-    def finish(self, start: int, work: float) -> int:
+    def reach(self, start: int, work: float) -> tuple[int, float]:
+        return self._finish(start, work), 0
+
+    def _finish(self, start: int, work: float) -> int:
         value, until = self.segment(start)
         if work < value * (until - start + 0.5):
             return start + round(work / value)
@@ -121,5 +130,6 @@ class Shifted(Curve):
     def work(self, start: int, end: int) -> float:
         return self.curve.work(start + self.offset, end + self.offset)
 
-    def finish(self, start: int, work: float) -> int:
-        return self._back(self.curve.finish(start + self.offset, work))
+    def reach(self, start: int, work: float) -> tuple[int, float]:
+        time, left = self.curve.reach(start + self.offset, work)
+        return self._back(time), left

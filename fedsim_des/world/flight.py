@@ -28,6 +28,8 @@ class Flight:
     """What partial work cuts it to."""
     left: int | None = None
     """What remained of its transfer when it was last off the shared link."""
+    paused: tuple[int, float] | None = None
+    """How far ahead a long stage has been worked out, and the work left then."""
     power: Sequence[float] | None = None
     price: Sequence[float] | None = None
 
@@ -39,7 +41,7 @@ class Flight:
         """The start, and the end of each stage as far as that is known."""
 
     def plan(self, steady: bool = False) -> None:
-        """Extend the marks up to the next transfer on a shared link. `steady` promises no curve and no such link."""
+        """Extend the marks up to a shared link or a pause. `steady` promises no curve and no such link."""
         marks, time = self.marks, self.marks[-1]
         if steady and not self.doomed and self.job.finish_by is None and sum(self.work) < NEVER:
             latency, down, compute, _, up = map(round, self.work)
@@ -50,12 +52,23 @@ class Flight:
         for stage in range(len(marks) - 1, self.stages):
             if time >= NEVER:
                 return
-            if stage == COMPUTE and self.job.finish_by is not None:
+            if stage == COMPUTE and self.job.finish_by is not None and not self.paused:
                 self._cut_steps(time, self.job.finish_by)
             if self.shares(stage):
                 return
-            time = self._finish(stage, time, self.work[stage] * self._part(stage) if self._part(stage) else 0)
+            part = self._part(stage)
+            time, left = self._reach(stage, *(self.paused or (time, part and part * self.work[stage])))
+            self.paused = (time, left) if left else None
+            if left:
+                return
             marks.append(time)
+
+    def catch_up(self, marks: list[int]) -> None:
+        """Take over the marks that a saved flight had reached."""
+        while len(self.marks) < len(marks):
+            if not self.paused:
+                self.marks.append(marks[len(self.marks)])
+            self.plan()
 
     def shares(self, stage: int) -> bool:
         """Whether a stage has bytes to move over a shared link."""
@@ -86,11 +99,11 @@ class Flight:
     def _part(self, stage: int) -> float:
         return self.fraction if stage == self.stages - 1 else 1.0
 
-    def _finish(self, stage: int, start: int, work: float) -> int:
+    def _reach(self, stage: int, start: int, work: float) -> tuple[int, float]:
         curve = self.curves[stage]
         if curve and 0 < work < math.inf:
-            return curve.finish(start, work)
-        return start + round(min(work, NEVER))
+            return curve.reach(start, work)
+        return start + round(min(work, NEVER)), 0
 
     def _cut_steps(self, start: int, finish_by: int) -> None:
         """Before each step, the client asks if it could still deliver in time, were its present rates to last."""
@@ -105,9 +118,11 @@ class Flight:
             return finish_by - time - expected(UPLOAD - 1, time) - expected(UPLOAD, time)
 
         if self.curves[COMPUTE] or self.curves[UPLOAD]:
-            done = 1
+            done, time = 1, start
             while done < steps:
-                time = self._finish(COMPUTE, start, work * (done / steps))
+                left = work / steps
+                while left and time < finish_by:
+                    time, left = self._reach(COMPUTE, time, left)
                 if time >= finish_by or expected(COMPUTE, time, 1 / steps) > spare(time):
                     break
                 done += 1
@@ -126,10 +141,10 @@ class Flight:
         marks, size = self.marks, self._size(stage)
         if stage >= min(len(marks), self.stages) or time < marks[stage]:
             return 0.0
-        if stage == len(marks) - 1:
+        if stage == len(marks) - 1 and not self.paused:
             left = self.unsent()
             return 0.0 if left is None else (self.amount(stage) - left) / BYTE
-        if marks[stage + 1] <= time:
+        if stage + 1 < len(marks) and marks[stage + 1] <= time:
             return size * self._part(stage)
         curve = self.curves[stage]
         done = curve.work(marks[stage], time) if curve else time - marks[stage]

@@ -128,9 +128,8 @@ class World:
         self._numbers[served] = numbers
         for job, marks, left in state["flights"]:
             flight = self._flights[job.id] = self._launch(job)
-            while not job.fate and len(flight.marks) < len(marks):
-                flight.marks.append(marks[len(flight.marks)])
-                flight.plan()
+            if not job.fate:
+                flight.catch_up(marks)
             flight.left = int(left) if left else None
             self.busy[job.client] = True
             simpy.Process(self._env, self._live(flight))
@@ -142,7 +141,8 @@ class World:
         """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
         job, marks = flight.job, flight.marks
         while job.id in self._flights:
-            due = min(marks[-1], flight.death) if job.end is None else job.end + self._detect_after
+            known = flight.paused[0] if flight.paused else marks[-1]
+            due = min(known, flight.death) if job.end is None else job.end + self._detect_after
             if due >= NEVER:
                 return
             if due > (now := self._env.now):
@@ -153,9 +153,11 @@ class World:
                 self._timed.remove(flight)
             if job.fate:
                 break
-            if marks[-1] == due and len(marks) <= flight.stages:
+            if known == due and flight.paused:
+                flight.plan()
+            elif known == due and len(marks) <= flight.stages:
                 yield from self._transfer(flight)
-            elif marks[-1] > due or flight.doomed:
+            elif known > due or flight.doomed:
                 self._close(flight, "dropped", due)
             else:
                 self._close(flight, "arrived", due)

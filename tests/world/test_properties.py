@@ -11,6 +11,7 @@ import pytest
 from fedsim_des.core.units import NS, ticks
 from fedsim_des.world.fleet import Server
 from fedsim_des.world.job import Job
+from fedsim_des.world.profiles import Timeline
 from fedsim_des.world.world import World
 from tests.world.worlds import MB, RESTLESS, durations, fleet_of, keep_busy, run_all, run_until, send, steps, world_of
 
@@ -155,6 +156,22 @@ def test_a_small_step_integrator_agrees_on_real_traces(shared_data, ingress):
         left[active] -= (water_fill(caps[active], ingress) if ingress else caps[active]) * step
         ends[active] += step
     assert durations(jobs) == pytest.approx(ends, abs=0.15)
+
+
+def test_work_follows_a_random_profile_to_its_end():
+    profile = {"kind": "drift", "timescale": 10, "step": 1}
+    world = world_of({"compute": 500, "speed": profile})
+    path = Timeline(world.fleet.parts[0].group.speed, seed=0, purpose="speed profile")
+    done = np.cumsum([0, *(path.at(second * NS) for second in range(1000))])
+    assert durations(run_all(world)) == pytest.approx(np.interp(500, done, range(1001)), abs=1e-8)
+
+
+def test_an_endless_job_under_a_random_profile_can_be_cancelled():
+    world = world_of({"compute": "1e15s", "speed": "markov"})
+    job = send(world, finish_by=60)
+    assert run_until(world, 60) == []
+    world.cancel(job)
+    assert (job.fate, job.steps, world.advance(None), world.now) == ("cancelled", 10, [], 60 * NS)
 
 
 def test_a_job_may_name_its_client_by_a_numpy_integer():
