@@ -31,6 +31,10 @@ class Algorithm(Component, family="algorithm"):
         """The state after one more update of the model `x`. It never changes `x` in place."""
         raise NotImplementedError(f"{type(self).__name__} needs an `async def step` method")
 
+    def as_run(self) -> "Algorithm":
+        """What a run steps: the method itself, unless something has to train before it."""
+        return self
+
     def check(self, setting: Setting) -> None:
         """Raise `InputError` if this method cannot work in the study."""
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import Algorithm, check_cohort
+from fedsim_des.algorithms.pilots import Piloted
 from fedsim_des.algorithms.schedules import Schedule
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count
@@ -14,6 +15,7 @@ from fedsim_des.core.work import Descend, LocalOptimizer, Vector
 from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.setting import Setting
+from fedsim_des.samplers.adaptive import Adaptive
 from fedsim_des.samplers.basic import Full
 from fedsim_des.samplers.sampler import Sampler
 
@@ -68,8 +70,14 @@ class Sampled(LocalTraining):
         super().check(setting)
         try:
             self.sampler.check(setting)
+            self.sampler.check_rounds(getattr(self, "cohort", None))
         except InputError as error:
             raise InputError(str(error), ("sampler", *error.key)) from None
+
+    def as_run(self) -> Algorithm:
+        if isinstance(self.sampler, Adaptive) and self.sampler.pilots != "none":
+            return Piloted.model_construct(method=self, sampler=self.sampler)
+        return self
 
     def reads_numbers(self) -> bool:
         return bool(self.sampler.needs)

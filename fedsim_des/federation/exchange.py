@@ -29,6 +29,8 @@ class Books:
 
     ledger: Ledger
     round: int = 0
+    rewound: int = 0
+    """Rounds whose updates the current model does not descend from."""
     flight: dict[int, Reply] = field(default_factory=dict)
     """Jobs whose end the server has not learnt, by id."""
     inbox: deque[Reply] = field(default_factory=deque)

@@ -61,8 +61,8 @@ class Federation:
 
     @property
     def round(self) -> int:
-        """The updates made so far."""
-        return self.exchange.books.round
+        """The updates behind the current model, which schedules follow: all so far, unless `rewind` undid some."""
+        return self.exchange.books.round - self.exchange.books.rewound
 
     @property
     def in_flight(self) -> int:
@@ -78,14 +78,14 @@ class Federation:
     def rng(self, purpose: str) -> np.random.Generator:
         """This round's generator for a purpose. Every method on this seed gets the same one."""
         if purpose not in self._streams:
-            self._streams[purpose] = stream(self.seed, "server " + purpose, self.round)
+            self._streams[purpose] = stream(self.seed, "server " + purpose, self.exchange.books.round)
         return self._streams[purpose]
 
     def record(self, table: str, **columns: ArrayLike) -> None:
         """Add rows to a table of the method's own. Each column is a scalar or an array; round and time are added."""
         if not (table.isascii() and table.isidentifier()) or table.lower() in (*COLUMNS, *_FOLDERS):
             raise ValueError(f"'{table}' cannot name a table: use letters, digits and _, and not a built-in name")
-        block = {"seed": self.seed, "round": self.round, "time": self.now}
+        block = {"seed": self.seed, "round": self.exchange.books.round, "time": self.now}
         self.exchange.rows.extra[table].append(block | {name: np.array(value) for name, value in columns.items()})
 
     def available(self) -> Ids:
@@ -108,8 +108,10 @@ class Federation:
         return Selection(self._roster.members, np.ones(len(self._roster.members)))
 
     def random(self, count: int, replacement: bool = False) -> Selection:
-        """A uniform draw from the available clients, or all of them if they are fewer than `count`."""
-        return Selection(self._roster.draw(self.rng("sampling"), count, replacement), strategy="random")
+        """A uniform draw from the available clients: all of them if they are too few, after a wait if none."""
+        while not len(clients := self._roster.draw(self.rng("sampling"), count, replacement)):
+            self.wait()
+        return Selection(clients, strategy="random")
 
     def delegate(self, client: int) -> Selection:
         return Selection(np.array([client]), strategy="delegate")
@@ -235,6 +237,10 @@ class Federation:
         self.model = Model(x, buffers)
         self.exchange.close_round()
         self._streams.clear()
+
+    def rewind(self, model: Model, round: int) -> None:
+        """Go back to a model that was `round` updates old. The clock, the ledger and the tables' rounds run on."""
+        self.model, self.exchange.books.rewound = model, self.exchange.books.round - round
 
     def snapshot(self) -> tuple[Any, ...]:
         """All that `restore` needs. It is only valid between rounds."""

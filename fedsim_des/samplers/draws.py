@@ -57,3 +57,11 @@ def systematic(inclusion: Floats, offset: float) -> NDArray[np.intp]:
     ends = np.cumsum(inclusion)
     points = offset + np.arange(round(ends[-1]))
     return np.unique(np.minimum(np.searchsorted(ends, points, side="right"), len(ends) - 1))
+
+
+def successive(rng: np.random.Generator, weights: NDArray, count: int) -> NDArray[np.intp]:
+    """Up to `count` distinct positions, each drawn in proportion to its weight among those that are left."""
+    positive = np.flatnonzero(weights)
+    if count >= len(positive):
+        return positive
+    return positive[np.argpartition(rng.exponential(size=len(positive)) / weights[positive], count)[:count]]

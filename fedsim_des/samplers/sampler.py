@@ -40,6 +40,9 @@ class Sampler(Component, family="sampler"):
     def check(self, setting: Setting) -> None:
         """Raise `InputError` if this sampler cannot work in the study."""
 
+    def check_rounds(self, cohort: int | None) -> None:
+        """Raise `InputError` if it cannot serve rounds of `cohort` draws or, given None, an asynchronous method."""
+
     async def choose(self, memory: Any, fed: Federation, count: int) -> Selection:
         """`select`, checked. It is empty if nobody is available."""
         if not fed.any_available():

@@ -22,7 +22,7 @@ class Run:
     def __init__(
         self, setup: Setup, method: Algorithm, seed: int, fleet: Fleet, data: Instance | None, model: Model, rows: Rows
     ) -> None:
-        self.method, self.seed = method, seed
+        self.method, self.seed = method.as_run(), seed
         self.fed = Federation(setup.setting, fleet, data, model, seed, rows)
         self.scorer = Scorer(setup, data, seed, rows, (self.fed.exchange.totals(), model))
         self.started = False

@@ -1,0 +1,165 @@
+"""The pilots of the `adaptive` sampler: Algorithm 2 of Luo et al., around any synchronous method."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedsim_des.algorithms.algorithm import Algorithm, State
+from fedsim_des.core.streams import stream
+from fedsim_des.core.work import Loss
+from fedsim_des.federation.budget import Stop
+from fedsim_des.federation.federation import Federation, Model
+from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.records import RunEnded, Selection
+from fedsim_des.federation.requests import Score
+from fedsim_des.samplers import optimal
+from fedsim_des.samplers.adaptive import Adaptive, Knowledge
+from fedsim_des.samplers.draws import Distribution, Floats
+
+DEFAULT_ROUNDS = {"charged": 4, "free": 50}
+ROUNDS_WITH_LOSSES = 200
+LEVELS = 5
+
+
+@dataclass
+class Pilot:
+    """One training run from the initial model, and the losses seen on its way."""
+
+    state: Any
+    model: Model
+    rounds: int = 0
+    losses: dict[int, float] = field(default_factory=dict)
+    overflowed: bool = False
+
+    def rounds_to(self, levels: Floats) -> Floats:
+        """When it first reached each loss, interpolated between the measurements; NaN if that is not known."""
+        rounds, best = np.array(list(self.losses), float), np.minimum.accumulate(list(self.losses.values()))
+        found = np.full(len(levels), np.nan)
+        for index, level in enumerate(levels):
+            if len(best) and best[-1] <= level <= best[0]:
+                after = int(np.argmax(best <= level))
+                around = [after, max(after - 1, 0)]
+                found[index] = np.interp(level, best[around], rounds[around])
+        return found
+
+
+@dataclass
+class PilotedState(State):
+    knowledge: Knowledge
+    start: Model
+    pilots: list[Pilot] = field(default_factory=list)
+    """The uniform one, then the weighted one."""
+    panel: Selection | None = None
+    inner: Any = None
+    """The method's own state, once the pilots are over."""
+
+
+class Briefed(Adaptive):
+    """Hands a method's new state what has been learnt so far."""
+
+    knowledge: Any
+
+    def init(self, fed: Federation) -> Knowledge:
+        return self.knowledge
+
+
+class Piloted(Algorithm):
+    """Trains with uniform and then with weighted sampling, estimates c from their race, and goes on with the best q."""
+
+    method: Any
+    sampler: Adaptive
+
+    async def init(self, fed: Federation) -> PilotedState:
+        state = PilotedState(fed.model.x, self.sampler.init(fed), fed.model)
+        if self.sampler.pilots == "free":
+            await self._rehearse(state, fed)
+            self._conclude(state, fed)
+            state.inner = await self._begin(state, fed)
+        return state
+
+    async def step(self, state: PilotedState, fed: Federation) -> PilotedState:
+        if state.inner is None:
+            if await self._pilot_round(state, fed):
+                return state
+            best = min(reversed(state.pilots), key=lambda pilot: pilot.losses.get(pilot.rounds, np.inf))
+            fed.rewind(best.model, best.rounds)
+            self._conclude(state, fed)
+            state.inner = best.state
+        state.inner = await self.method.step(state.inner, fed)
+        state.x = state.inner.x
+        return state
+
+    async def _begin(self, state: PilotedState, fed: Federation) -> Any:
+        sampler = Briefed.model_construct(**dict(self.sampler), knowledge=state.knowledge)
+        return await self.method.model_copy(update={"sampler": sampler}).init(fed)
+
+    async def _rehearse(self, state: PilotedState, fed: Federation) -> None:
+        """Run the pilots on a copy of the federation that has draws of its own, and whose books are thrown away."""
+        seed = int(stream(fed.seed, "pilots").integers(2**62))
+        scratch = Federation(replace(fed.setting, stop=Stop()), fed.oracle, fed.instance, fed.model, seed, Rows())
+        try:
+            while await self._pilot_round(state, scratch):
+                scratch.close_round(state.x)
+        except RunEnded:
+            pass  # A fleet that stalls the pilots stalls the run too, which then reports it.
+        state.x = fed.model.x
+
+    async def _pilot_round(self, state: PilotedState, fed: Federation) -> bool:
+        """Make the next round of the pilots, unless both are over."""
+        pilots = state.pilots
+        if not pilots or await self._is_over(pilots[-1], state, fed):
+            if len(pilots) == 2:
+                return False
+            fed.rewind(state.start, 0)
+            state.knowledge.piloting = True
+            state.knowledge.distribution = Distribution.of(fed, fed.shares if pilots else np.ones(fed.clients))
+            pilots.append(Pilot(await self._begin(state, fed), fed.model))
+        pilot = pilots[-1]
+        pilot.state, pilot.rounds = await self.method.step(pilot.state, fed), pilot.rounds + 1
+        pilot.overflowed = not np.isfinite(pilot.state.x).all()
+        state.x = state.start.x if pilot.overflowed and len(pilots) == 1 else pilot.state.x
+        return True
+
+    async def _is_over(self, pilot: Pilot, state: PilotedState, fed: Federation) -> bool:
+        sampler, rounds, free = self.sampler, pilot.rounds, self.sampler.pilots == "free"
+        last = rounds == (
+            sampler.pilot_rounds or (ROUNDS_WITH_LOSSES if sampler.losses else DEFAULT_ROUNDS[sampler.pilots])
+        )
+        pilot.model = fed.model
+        if pilot.overflowed:
+            return True
+        # A poll can take as long as a round, so charged pilots have one only when their rounds have doubled.
+        if free or last or rounds.bit_count() == 1:
+            loss = await (self._score(fed) if free else self._poll(state, fed))
+            if np.isfinite(loss):
+                pilot.losses[rounds] = loss
+        return last or (sampler.losses is not None and pilot.losses.get(rounds, np.inf) <= min(sampler.losses))
+
+    async def _score(self, fed: Federation) -> float:
+        assert fed.instance is not None
+        (metrics,) = await Score([(fed.instance, fed.model.x, fed.model.buffers)], ("train_loss",))
+        return metrics["train_loss"]
+
+    async def _poll(self, state: PilotedState, fed: Federation) -> float:
+        """Estimate the training loss from one cohort, drawn by data share. Keeping it makes the polls comparable."""
+        if state.panel is None or not fed.is_available(state.panel.clients).any():
+            state.panel = Distribution.of(fed, fed.shares).draw(fed, self.method.cohort, replacement=False)
+        if state.panel.expected is None or not (replies := await fed.ask(state.panel, Loss(fed.model.x))):
+            return np.nan
+        clients = state.panel.clients
+        weights = dict(zip(clients.tolist(), fed.shares[clients] / state.panel.expected, strict=True))
+        return np.average([reply.loss for reply in replies], weights=[weights[reply.client] for reply in replies])
+
+    def _conclude(self, state: PilotedState, fed: Federation) -> None:
+        knowledge, held = state.knowledge, fed.shares > 0
+        curves = [list(pilot.losses.values()) for pilot in state.pilots if pilot.losses]
+        if len(curves) == 2:
+            lowest, highest = max(map(min, curves)), min(curve[0] for curve in curves)
+            levels = np.array(self.sampler.losses or np.linspace(lowest, highest, 2 * LEVELS)[LEVELS - 1 :: -1])
+            uniform, weighted = (pilot.rounds_to(levels) for pilot in state.pilots)
+            each = optimal.estimate_c(fed.shares[held], knowledge.norms.filled()[held], uniform, weighted)
+            fed.record("pilots", loss=levels, uniform_rounds=uniform, weighted_rounds=weighted, c=each)
+            if np.isfinite(each).any():
+                knowledge.c = float(each[np.isfinite(each)].mean())
+        knowledge.piloting, knowledge.distribution, state.pilots = False, None, []

@@ -1,0 +1,100 @@
+"""The mathematics of Luo, Xiao, Wang, Huang and Tassiulas, "Tackling System and Statistical Heterogeneity for
+Federated Learning with Adaptive Client Sampling" (INFOCOM 2022).
+
+Each argument but `c` has an entry per client: `q` the sampling probabilities, `times` the job times t_i, and
+`importance` the products p_i G_i of data share and gradient norm. The rounds to a target are bounded by a multiple of
+`S(q) + c`, so the best q minimises a round's time times that.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedsim_des.samplers.draws import Floats
+
+Solver = Callable[[Floats, Floats, float], Floats]
+"""From times, importance and c to the q that solves P3."""
+
+
+def round_time(q: ArrayLike, times: ArrayLike, draws: int = 1) -> float:
+    """The expected time of the slowest of `draws` independent draws. One draw gives the surrogate `sum q_i t_i`."""
+    order = np.argsort(times)
+    return float(np.diff(np.cumsum(np.asarray(q)[order]) ** draws, prepend=0) @ np.asarray(times)[order])
+
+
+def variance(q: ArrayLike, importance: ArrayLike) -> float:
+    """`S(q) = sum (p_i G_i)^2 / q_i`."""
+    return float(np.sum(np.square(importance) / q))
+
+
+def bound(q: ArrayLike, times: ArrayLike, importance: ArrayLike, c: float, draws: int = 1) -> float:
+    """The bound on the time to a target, but for a constant factor. With one draw it is the objective of P3."""
+    return round_time(q, times, draws) * (variance(q, importance) + c)
+
+
+def closed_form(importance: ArrayLike, times: ArrayLike = 1.0) -> Floats:
+    """q in proportion to `p_i G_i / sqrt(t_i)`: the optimum for c = 0, and with equal times for any c."""
+    q = np.divide(importance, np.sqrt(times))
+    return q / q.sum()
+
+
+def solve(times: ArrayLike, importance: ArrayLike, c: float) -> Floats:
+    """The exact solution of P3: q in proportion to `p_i G_i / sqrt(t_i - v)`.
+
+    With Z(v) the sum of those terms, v is the one root of `v Z(v)^2 = c` in [0, min t).
+    """
+    from scipy.optimize import brentq
+
+    times, importance = checked(times, importance, c)
+    least, leader = times.min(), importance[times.argmin()] ** 2
+    lag = times - least
+
+    # The unknown is log(1 - v / min t), as v itself can come within rounding of min t.
+    def excess(log_gap: float) -> float:
+        return -least * np.expm1(log_gap) * np.sum(importance / np.sqrt(lag + least * np.exp(log_gap))) ** 2 - c
+
+    log_gap = brentq(excess, np.log(leader / (leader + c)) - 1, 0) if c else 0
+    return closed_form(importance, lag + least * np.exp(log_gap))
+
+
+def solve_for_slowest(times: ArrayLike, importance: ArrayLike, c: float, draws: int, solver: Solver = solve) -> Floats:
+    """A local minimum of the bound with the exact round time in place of the surrogate.
+
+    That time is concave in q, so its tangent lies above it, and solving P3 for the tangent never raises the bound.
+    """
+    times, importance = checked(times, importance, c)
+    order = np.argsort(times)
+    rises, tangent = np.diff(times[order], prepend=0), np.empty_like(times)
+    q, best = closed_form(importance), np.inf
+    for _ in range(100):
+        below = np.cumsum(q[order]) - q[order]
+        tangent[order] = np.cumsum(rises * draws * below ** (draws - 1))
+        tangent += round_time(q, times, draws) - q @ tangent
+        q = solver(np.maximum(tangent, times), importance, c)
+        if (value := bound(q, times, importance, c, draws)) > best * (1 - 1e-6):
+            break
+        best = value
+    return q
+
+
+def estimate_c(shares: ArrayLike, norms: ArrayLike, uniform: ArrayLike, weighted: ArrayLike) -> Floats:
+    """c at each loss level, from the rounds that the `uniform` and the `weighted` pilot took to reach it.
+
+    It is NaN where they tie, and can be negative.
+    """
+    importance, uniform, weighted = np.multiply(shares, norms), np.asarray(uniform), np.asarray(weighted)
+    a_uniform, a_weighted = variance(1 / len(importance), importance), variance(shares, importance)
+    return (weighted * a_uniform - uniform * a_weighted) / np.where(uniform == weighted, np.nan, uniform - weighted)
+
+
+def checked(times: ArrayLike, importance: ArrayLike, c: float) -> tuple[Floats, Floats]:
+    """The arguments of a solver as arrays, or a ValueError."""
+    times, importance = np.asarray(times, float), np.asarray(importance, float)
+    if times.ndim != 1 or times.shape != importance.shape or not len(times):
+        raise ValueError("times and importance need one entry for each client")
+    if not (np.isfinite(times) & np.isfinite(importance) & (times > 0) & (importance > 0)).all():
+        raise ValueError("times and importance must be finite and above zero: leave out clients that hold no data")
+    if not 0 <= c < np.inf:
+        raise ValueError(f"c must be finite and not negative, not {c}")
+    return times, importance
