@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import fedsim_des as fd
+from fedsim_des.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -36,5 +37,19 @@ def timeline(simulate):
     def run(fleet, stop, method=None, **scenario):
         scenario = {"fleet": fleet, "stop": stop, "methods": {"m": method or {}}, "payload": "1MB"} | scenario
         return simulate(scenario, timing_only=True)
+
+    return run
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs the command line in this process, from a scratch folder; gives the exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["fedsim-des", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, "".join(capsys.readouterr())
 
     return run

@@ -1,6 +1,5 @@
 """Hashes of everything outside the scenario's text that its numbers depend on."""
 
-import glob
 import hashlib
 import platform
 import site
@@ -32,12 +31,13 @@ def versions() -> dict[str, str]:
     return {"fedsim-des": fedsim_des.__version__, "source": source, "python": platform.python_version(), **libraries}
 
 
-def hashes(options: Any, files: list[Path]) -> dict[str, str]:
-    """A hash for each of `files`, and for each file, piece of user code and Python object that `options` holds."""
-    found = {str(path): _hash_file(path) for path in files}
+def hashes(options: Any) -> dict[str, str]:
+    """A hash for each file, piece of user code and Python object that `options` holds."""
+    found: dict[str, str] = {}
     for leaf in _leaves(options):
         if isinstance(leaf, Path):
-            found |= {str(path): _hash_file(path) for path in _expand(leaf)}
+            files = sorted(leaf.rglob("*")) if leaf.is_dir() else [leaf]
+            found |= {str(file): _hash_file(file) for file in files if file.is_file()}
         else:
             digest = hashlib.sha256(found.get(name := reference_to(leaf), "").encode())
             _Walk(digest).add(leaf)
@@ -49,25 +49,15 @@ def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, Options):
         if _is_users(type(value)):
             yield type(value)
-        # A data source names the files that it reads; its folder may hold others.
-        names_files = hasattr(value, "files")
-        yield from (leaf for _, item in value for leaf in _leaves(item) if not (names_files and isinstance(leaf, Path)))
+        inner = [leaf for _, item in value for leaf in _leaves(item)]
+        # A reader knows which files its path or glob comes to.
+        files = getattr(value, "files", None)
+        yield from [*files(), *(leaf for leaf in inner if not isinstance(leaf, Path))] if callable(files) else inner
     elif isinstance(value, Mapping | list | tuple):
-        yield from (
-            leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(item)
-        )
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
     elif not (value is None or isinstance(value, str | int | float)):
         yield value
-
-
-def _expand(path: Path) -> list[Path]:
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    return [
-        file
-        for match in matches
-        for file in (sorted(match.rglob("*")) if match.is_dir() else [match])
-        if file.is_file()
-    ]
 
 
 def _hash_file(path: Path) -> str:

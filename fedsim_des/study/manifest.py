@@ -73,13 +73,13 @@ def _point(setup: Setup) -> Manifest:
         "stop": scenario.stop.budgets(),
         "costs": {strategy: costs.base(strategy) for strategy in ("arbitrary", "random", "delegate")},
         "definition": plain(definition),
-        "hashes": hashes(definition, scenario.problem.data.files() if scenario.problem else []),
+        "hashes": hashes(definition),
         "methods": {},
     }
 
 
 def _method(arm: Arm) -> Manifest:
-    return arm.method.describe() | {"definition": plain(arm.method), "hashes": hashes(arm.method, [])}
+    return arm.method.describe() | {"definition": plain(arm.method), "hashes": hashes(arm.method)}
 
 
 def _changes(key: str, old: Any, new: Any) -> Iterator[str]:

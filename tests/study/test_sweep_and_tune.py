@@ -1,0 +1,67 @@
+import json
+
+import pandas as pd
+import pytest
+
+import fedsim_des as fd
+
+BASE = {
+    "clients": 4,
+    "seeds": 2,
+    "problem": {"data": "digits"},
+    "fleet": {"compute": 1},
+    "defaults": {"batch_size": "full"},
+    "methods": {"m": {}},
+    "stop": {"rounds": 20},
+    "target": {"train_loss": 1.5},
+}
+
+
+def test_each_sweep_point_equals_the_scenario_run_alone(simulate):
+    swept = simulate(BASE | {"sweep": {"defaults.lr": [0.1, 1], "clients": [2, 3]}})
+    alone = simulate(BASE, set={"defaults.lr": 1, "clients": 2})
+    assert len(swept.runs) == 8
+    at_point = swept.metrics.query("`defaults.lr` == 1 and clients == 2").reset_index(drop=True)
+    pd.testing.assert_frame_equal(at_point[alone.metrics.columns], alone.metrics)
+    assert swept.model("m", 1, point={"defaults.lr": 1, "clients": 2})["bias"].equal(alone.model("m", 1)["bias"])
+    assert (swept.contacts["clients"] == swept.contacts["clients_reached"]).all()
+
+
+def test_swept_components_become_text_and_all_points_share_their_columns(simulate):
+    results = simulate(BASE | {"sweep": {"fleet.compute": ["1s", {"kind": "exponential", "mean": "1s/step"}]}})
+    clients = pd.read_parquet(results.folder / "clients")
+    assert set(clients["fleet.compute"]) == {"1s", '{"kind": "exponential", "mean": "1s/step"}'}
+    assert (clients["compute"].isna() != clients["compute_per_step"].isna()).all()
+
+
+def test_tuning_picks_on_its_own_seeds_and_reports_on_the_others(simulate):
+    results = simulate(BASE | {"methods": {"m": {"tune": {"lr": [0.001, 0.3, 1, 1e4]}}, "plain": {}}})
+    table, trials = results.table("tuning"), fd.load(results.folder / "trials")
+    assert json.loads(table.query("chosen")["setting"].item()) == {"lr": 1}
+    assert table["missed"].tolist() == [3, 0, 0, 3]
+    assert set(trials.runs["seed"]).isdisjoint(results.runs["seed"])
+    assert not any(column.startswith("test_") for column in trials.metrics)
+    assert results.manifest["notes"] == []
+    pd.testing.assert_frame_equal(results.runs.query("method == 'm'"), simulate(BASE, set={"defaults.lr": 1}).runs)
+
+
+def test_methods_share_one_trial_budget_and_an_edge_is_flagged(simulate):
+    methods = {"big": {"tune": {"lr": [0.01, 0.02, 0.04], "local_steps": [1, 2, 3]}}, "small": {}}
+    scenario = BASE | {"methods": methods, "tune": {"trials": 3, "criterion": "train_loss", "seeds": [7]}}
+    results = simulate(scenario, set={"defaults.tune.lr": [0.01, 0.02, 0.03]})
+    assert results.table("tuning").groupby("method").size().tolist() == [3, 3]
+    assert any("'small': the best lr, 0.03, is on the edge" in note for note in results.manifest["notes"])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"target": {"test_accuracy": 0.5}}, "test data"),
+        ({"tune": {"criterion": "test_loss"}}, "test data"),
+        ({"tune": {"seeds": [1, 2]}}, "both to tune and to report"),
+        ({"methods": {"m": {"tune": {"cohort": [2, 9]}}}}, "the fleet has 4"),
+    ],
+)
+def test_unfair_or_invalid_tuning_is_refused(simulate, change, words):
+    with pytest.raises(fd.InputError, match=words):
+        simulate(BASE | {"methods": {"m": {"tune": {"lr": [0.1, 1]}}}} | change)
