@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, model_validator
 from fedsim_des.algorithms.algorithm import State, combine, ever_contacted
 from fedsim_des.algorithms.rounds import RoundMemory, Rounds
 from fedsim_des.algorithms.server_optimizers import Moments, ServerOptimizer
-from fedsim_des.algorithms.table import Table
+from fedsim_des.algorithms.table import Table, shifted
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.work import Descend, Gradient, Result
+from fedsim_des.core.work import Gradient, Result
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply, Selection
 from fedsim_des.federation.setting import Setting
@@ -65,11 +65,7 @@ class Scaffold(Rounds, kind="scaffold"):
 
     async def step(self, state: ScaffoldState, fed: Federation) -> ScaffoldState:
         x, variates, c = state.x, state.variates, state.variates.mean
-        plain = self.descent(fed, x, gradient_at_start=self.option == 1)
-
-        def corrected(client: int) -> Descend:
-            return replace(plain(client) if callable(plain) else plain, shift=c - variates[client])  # type: ignore[arg-type,call-arg,return-value]
-
+        corrected = shifted(self.descent(fed, x, gradient_at_start=self.option == 1), lambda i: c - variates[i])
         replies = await self.run_round(state.memory, fed, corrected, up=1 if self.charge == "paper" else None)
         if not replies:
             return state

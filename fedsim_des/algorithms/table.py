@@ -1,8 +1,10 @@
 """A vector for each client, and their weighted mean."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
-from fedsim_des.core.work import Vector
+from fedsim_des.core.work import Descend, Vector
+from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
 
 
@@ -26,3 +28,14 @@ class Table:
         """Change a row and the mean together, so that a lost reply cannot part them."""
         self.mean = self.mean + float(fed.shares[client]) * (row - self[client])
         self.rows[client] = row
+
+
+def shifted(work: Assignment, shift: Callable[[int], Vector]) -> Assignment:
+    """The same descents, each with its client's own correction."""
+
+    def for_client(client: int) -> Descend:
+        descent = work(client) if callable(work) else work
+        assert isinstance(descent, Descend)
+        return replace(descent, shift=shift(client))
+
+    return for_client

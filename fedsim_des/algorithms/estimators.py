@@ -1,0 +1,214 @@
+"""Estimators of the objective's gradient along a sequence of iterates (Jiang, Rodomanov and Stich 2026).
+
+S is a random cohort, and `grad f_S` the mean over it of `n p_i grad f_i`, where p_i is a client's share.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import field_validator
+
+from fedsim_des.algorithms.algorithm import combine
+from fedsim_des.algorithms.polls import Poll, Sample
+from fedsim_des.algorithms.table import Table
+from fedsim_des.core.options import Component, Probability
+from fedsim_des.core.work import Vector
+
+
+@dataclass
+class Estimate:
+    g: Vector
+    memory: Any = None
+
+
+class Estimator(Component, family="estimator"):
+    """Keeps g near the objective's gradient as the model moves."""
+
+    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+        """The estimate at the first model, from `poll.first`."""
+        return Estimate(first.mean())
+
+    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+        """The estimate at `new`, from the one at `old`."""
+        raise NotImplementedError(f"{type(self).__name__} needs an `async def update` method")
+
+    def synchronises(self) -> bool:
+        """Whether it contacts everyone even after a cheap start."""
+        return False
+
+    def takes_beta(self) -> bool:
+        return False
+
+
+class Unbiased(Estimator, kind="sample"):
+    """`G = grad f_S(x)`. The other unbiased estimators extend it."""
+
+    keeps_table: ClassVar[bool] = False
+
+    async def exact(self, memory: Any, t: int, x: Vector, poll: Poll) -> Vector | None:
+        """The full gradient at iterate number t, if this is a turn for one."""
+        return None
+
+    def anchors(self, memory: Any) -> tuple[Vector, ...]:
+        """The points besides x at which the cohort takes gradients."""
+        return ()
+
+    def sampled(self, memory: Any, sample: Sample, poll: Poll) -> Vector:
+        """G, from the cohort's gradients at x and then at the anchors."""
+        return sample.mean()
+
+    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+        memory = estimate.memory
+        g = await self.exact(memory, poll.fed.round + 1, new, poll)
+        if g is None:
+            g = self.sampled(memory, await poll.random(new, *self.anchors(memory), up=1), poll)
+        return Estimate(g, memory)
+
+
+class Exact(Unbiased, kind="exact"):
+    """A full synchronisation in every round."""
+
+    def synchronises(self) -> bool:
+        return True
+
+    async def exact(self, memory: None, t: int, x: Vector, poll: Poll) -> Vector:
+        return (await poll.everyone(x)).mean()
+
+
+class Saga(Unbiased, kind="saga"):
+    """`G = grad f_S(x) - b_S + mean b`, and then `b_i = grad f_i(x)` in S. Two full synchronisations fill b.
+
+    After a cheap start there are none, and clients not yet heard from stand at the first cohort's mean.
+    """
+
+    keeps_table = True
+
+    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+        g = first.mean()
+        return Estimate(g, Table(g, g, {reply.client: reply.gradients[0] for reply in first.replies}))
+
+    async def exact(self, memory: Table, t: int, x: Vector, poll: Poll) -> Vector | None:
+        if t > 1 or poll.cheap_start:
+            return None
+        if t == 1:
+            filled = self.start(x, await poll.everyone(x), poll).memory
+            memory.mean, memory.rows = filled.mean, filled.rows
+        return memory.mean
+
+    def sampled(self, memory: Table, sample: Sample, poll: Poll) -> Vector:
+        g = combine(memory.mean, sample.weights, (each.gradients[0] - memory[each.client] for each in sample.replies))
+        for reply in sample.replies:
+            memory.put(poll.fed, reply.client, reply.gradients[0])
+        return g
+
+
+class _Refreshed(Estimator):
+    refresh: Probability | None = None
+    """The chance of a full synchronisation in a round; by default the cohort's share of the clients."""
+
+    def synchronises(self) -> bool:
+        return self.refresh != 0
+
+    def refreshes(self, poll: Poll) -> bool:
+        return poll.fed.rng("refresh").random() < (poll.fraction if self.refresh is None else self.refresh)
+
+
+class Svrg(_Refreshed, Unbiased, kind="svrg"):
+    """Loopless SVRG: `G = grad f_S(x) + grad f(w) - grad f_S(w)`, where w becomes x at a refresh.
+
+    After a cheap start, `G = grad f_S(x)` until the first refresh.
+    """
+
+    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+        g = first.mean()
+        return Estimate(g, [] if poll.cheap_start else [x, g])
+
+    async def exact(self, memory: list[Vector], t: int, x: Vector, poll: Poll) -> Vector | None:
+        if t > 0 and self.refreshes(poll):
+            memory[:] = x, (await poll.everyone(x)).mean()
+        elif t > 0 or not memory:
+            return None
+        return memory[1]
+
+    def anchors(self, memory: list[Vector]) -> tuple[Vector, ...]:
+        return tuple(memory[:1])
+
+    def sampled(self, memory: list[Vector], sample: Sample, poll: Poll) -> Vector:
+        return sample.mean() - sample.mean(1) + memory[1] if memory else sample.mean()
+
+
+class _Recursive(Estimator):
+    """`g = (1 - beta) g + beta G(old) + grad f_S(new) - grad f_S(old)`, with one S and one contact for all terms."""
+
+    def inner(self) -> Unbiased:
+        raise NotImplementedError
+
+    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+        return self.inner().start(x, first, poll)
+
+    def synchronises(self) -> bool:
+        return self.inner().synchronises()
+
+    def takes_beta(self) -> bool:
+        return True
+
+    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+        inner, memory = self.inner(), estimate.memory
+        exact = await inner.exact(memory, poll.fed.round, old, poll)
+        anchors = inner.anchors(memory) if exact is None else ()
+        # A client adds up its own terms, and sends a second vector only for the server's table.
+        sample = await poll.random(old, *anchors, new, up=1 + inner.keeps_table)
+        unbiased = inner.sampled(memory, sample, poll) if exact is None else exact
+        return Estimate((1 - beta) * estimate.g + beta * unbiased + (sample.mean(-1) - sample.mean()), memory)
+
+
+class Recursive(_Recursive, kind="rg"):
+    """The recursive gradient: `g = (1 - beta) g + beta G(old) + grad f_S(new) - grad f_S(old)`."""
+
+    around: Estimator
+    """The unbiased estimator that gives G: `saga`, `svrg`, `sample`, `exact`, or your own subclass of `Unbiased`."""
+
+    @field_validator("around")
+    @classmethod
+    def _unbiased(cls, around: Estimator) -> Estimator:
+        if not isinstance(around, Unbiased):
+            raise ValueError("must be an unbiased estimator: saga, svrg, sample or exact")
+        return around
+
+    def inner(self) -> Unbiased:
+        assert isinstance(self.around, Unbiased)
+        return self.around
+
+
+class RgSaga(_Recursive, kind="rg_saga"):
+    """The recursive gradient around SAGA."""
+
+    def inner(self) -> Unbiased:
+        return Saga()
+
+
+class RgSvrg(_Recursive, _Refreshed, kind="rg_svrg"):
+    """The recursive gradient around loopless SVRG."""
+
+    def inner(self) -> Unbiased:
+        return Svrg(refresh=self.refresh)
+
+
+class Storm(_Recursive, kind="storm"):
+    """STORM, the recursive gradient around `sample`: `g = grad f_S(new) + (1 - beta) (g - grad f_S(old))`."""
+
+    def inner(self) -> Unbiased:
+        return Unbiased()
+
+
+class Sarah(_Refreshed, kind="sarah"):
+    """SARAH: `g += grad f_S(new) - grad f_S(old)`. Only a refresh ever corrects its errors."""
+
+    refresh: Probability | None = 0
+    """The chance that a round takes a full synchronisation instead, as in PAGE; `null` is the cohort's share."""
+
+    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+        if self.refreshes(poll):
+            return Estimate((await poll.everyone(new)).mean())
+        sample = await poll.random(old, new, up=1)
+        return Estimate(estimate.g + (sample.mean(1) - sample.mean()))

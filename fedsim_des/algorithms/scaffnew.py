@@ -1,0 +1,50 @@
+"""Scaffnew, or ProxSkip (Mishchenko et al. 2022)."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import Field
+
+from fedsim_des.algorithms.algorithm import State
+from fedsim_des.algorithms.gd import Synchronised
+from fedsim_des.algorithms.solvers import geometric_steps
+from fedsim_des.core.options import Count
+from fedsim_des.core.work import Descend, Vector
+from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.setting import Setting
+
+
+@dataclass
+class ScaffnewState(State):
+    shifts: dict[int, Vector] = field(default_factory=dict)
+    """Each client's -h_i."""
+
+
+class Scaffnew(Synchronised, kind="scaffnew"):
+    """All clients repeat `z_i -= lr (grad f_i(z_i) - h_i)`. After each step, with probability p, x becomes the mean
+    of the z_i and `h_i += p / lr (x - z_i)`.
+
+    A round is one such averaging. The h_i stay on the clients, so one vector goes each way. They must sum to zero,
+    so a round waits for offline clients, and asks lost ones again, charged.
+    """
+
+    probability: float = Field(0.1, ge=1e-6, le=1)
+    """p: a round has 1 / p local steps on average."""
+    batch_size: Count | Literal["full"] = "full"
+    """Rows in a minibatch; `full` is the exact gradient."""
+
+    def vectors_held(self, setting: Setting) -> int:
+        return 2 * setting.clients
+
+    async def init(self, fed: Federation) -> ScaffnewState:
+        return ScaffnewState(fed.model.x)
+
+    async def step(self, state: ScaffnewState, fed: Federation) -> ScaffnewState:
+        steps, lr, shifts = geometric_steps(fed, self.probability), self.lr.at(fed.round), state.shifts
+        batch = None if self.batch_size == "full" else self.batch_size
+        x, replies = await self.average(
+            state.x, lambda client: Descend(state.x, steps, lr, batch, shift=shifts.get(client)), fed
+        )
+        for reply in replies if lr else ():
+            shifts[reply.client] = shifts.get(reply.client, 0) + self.probability / lr * (reply.x - x)
+        return ScaffnewState(x, shifts)
