@@ -1,20 +1,34 @@
 """What contacts cost, and when a run has spent enough."""
 
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from fedsim_des.core.options import Count, Options
 from fedsim_des.core.units import Energy, Positive, PositiveDuration, Size
 from fedsim_des.federation.records import Strategy
+from fedsim_des.world.profiles import FactorProfile, Profile, Timeline
 
 ROUNDING = 1 + 1e-9
 """Slack on a budget, so that thirty contacts at 0.1 fit in 3."""
-Price = Annotated[float, Field(ge=0)]
+
+
+def _form(price: Any) -> str:
+    named = isinstance(price, str) and (price.isidentifier() or ":" in price)
+    return "profile" if named or isinstance(price, Mapping | Profile | type) else "number"
+
+
+Price = Annotated[
+    Annotated[float, Field(ge=0), Tag("number")] | Annotated[FactorProfile, Tag("profile")], Discriminator(_form)
+]
 
 
 class Costs(Options):
-    """The price of one contact, whatever it carries, by how its clients were chosen."""
+    """The price of one contact, whatever it carries, by how its clients were chosen.
+
+    A price is a number, or a profile such as `{kind: diurnal, base: 4}`, which is read when the contact starts.
+    """
 
     arbitrary: Price = 1
     """A set that the server picks (A-CSS): a non-uniform draw, a retry, or part of a full synchronisation."""
@@ -31,11 +45,26 @@ class Costs(Options):
 
     def base(self, strategy: str) -> float:
         """A strategy's price before any change over time."""
-        return getattr(self, strategy)
+        price = getattr(self, strategy)
+        base = price.base if isinstance(price, Profile) else price
+        return float(base) if isinstance(base, int | float) else 1.0
+
+
+class Tariff:
+    """The prices that one seed meets. Strategies with the same random profile follow the same path."""
+
+    def __init__(self, costs: Costs, seed: int) -> None:
+        self._bases = {strategy: costs.base(strategy) for strategy in get_args(Strategy)}
+        self._factors = {
+            strategy: Timeline(price.model_copy(update={"base": None}), seed)
+            for strategy, price in costs
+            if isinstance(price, Profile)
+        }
 
     def price(self, strategy: Strategy, now: int) -> tuple[float, float]:
         """A contact's price at the tick `now`, and the factor in it that is due to the time."""
-        return self.base(strategy), 1.0
+        factor = self._factors[strategy].at(now) if strategy in self._factors else 1.0
+        return self._bases[strategy] * factor, factor
 
 
 class Totals(NamedTuple):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Descend, Gradient, Work
-from fedsim_des.federation.budget import ROUNDING, Totals
+from fedsim_des.federation.budget import ROUNDING, Tariff, Totals
 from fedsim_des.federation.ledger import Ledger, Rows
 from fedsim_des.federation.records import Reply, RunEnded, Strategy
 from fedsim_des.federation.setting import Setting
@@ -47,6 +47,7 @@ class Exchange:
         self.setting, self.world, self.rows = setting, world, rows
         self.books = Books(Ledger(seed))
         self.budgets = setting.stop.budgets()
+        self._tariff = Tariff(setting.costs, seed)
         self._horizon = None if setting.stop.time is None else ticks(setting.stop.time)
         self._metered = not self.budgets.keys().isdisjoint({"energy", "money", "bytes"})
 
@@ -72,7 +73,7 @@ class Exchange:
         size_up = payload * (vectors_up if up is None else up)
         first = books.ledger.jobs
         contact = books.ledger.open(
-            self.setting.costs, self.setting.stop.cost, strategy, books.round + 1, now, [steps for steps, _ in passes]
+            self._tariff, self.setting.stop.cost, strategy, books.round + 1, now, [steps for steps, _ in passes]
         )
         jobs = [
             Job(id, client, steps, samples, size_down, size_up, finish_by)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedsim_des.core.units import NS
-from fedsim_des.federation.budget import ROUNDING, Costs
+from fedsim_des.federation.budget import ROUNDING, Tariff
 from fedsim_des.federation.records import Contact, Reply, RunEnded, Strategy
 
 
@@ -29,10 +29,10 @@ class Ledger:
     busy_ticks: int = 0
 
     def open(
-        self, costs: Costs, budget: float | None, strategy: Strategy, round: int, now: int, steps: list[int]
+        self, tariff: Tariff, budget: float | None, strategy: Strategy, round: int, now: int, steps: list[int]
     ) -> Contact:
         """Charge a contact whose jobs take `steps` gradient calls each."""
-        price, factor = costs.price(strategy, now)
+        price, factor = tariff.price(strategy, now)
         if budget is not None and self.cost + price > budget * ROUNDING:
             raise RunEnded("budget", "cost budget spent")
         contact = Contact(self.contacts, round, strategy, now, price, factor, len(steps), len(steps), max(steps))
