@@ -9,6 +9,7 @@ from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import RunEnded
 from fedsim_des.federation.requests import Score
 from fedsim_des.problems.instance import Instance
+from fedsim_des.study.secants import SECANTS, Stepped, secants
 from fedsim_des.study.setup import Setup
 
 GRID_POINTS = {True: 50, False: 20}
@@ -43,6 +44,7 @@ class Scores:
 class Scorer:
     def __init__(self, setup: Setup, instance: Instance | None, seed: int, rows: Rows, start: Version) -> None:
         self.instance, self.seed, self.rows, self.metrics = instance, seed, rows, setup.metrics
+        self.of_model = tuple(name for name in self.metrics if name not in SECANTS)
         self.every, self.stop = setup.scenario.evaluate.every, setup.scenario.stop
         self.target = setup.scenario.target if self.metrics else None
         self.points = GRID_POINTS[setup.light]
@@ -53,6 +55,8 @@ class Scorer:
     async def observe(self, totals: Totals, model: Model, progress: float) -> None:
         """Take the model that a round has made, and evaluate it if it is the first at or past a point of the grid."""
         scores = self.scores
+        if self.of_model != self.metrics:
+            model = Stepped(model.x, model.buffers, before=scores.latest[1].x)
         scores.latest = totals, model
         if self.every is None:
             mark = progress * self.points
@@ -100,7 +104,9 @@ class Scorer:
     async def _evaluate(self, version: Version) -> dict[str, float]:
         if self.instance is None or not self.metrics:
             return {}
-        (values,) = await Score([(self.instance, version[1].x, version[1].buffers)], self.metrics)
+        (values,) = await Score([(self.instance, version[1].x, version[1].buffers)], self.of_model)
+        if self.of_model != self.metrics:
+            values |= await secants(self.instance, self.seed, version[1])
         return {name: values[name] for name in self.metrics}
 
     def _check_divergence(self, values: dict[str, float]) -> None:

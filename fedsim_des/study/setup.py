@@ -13,6 +13,7 @@ from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.sources.base import Generated
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
+from fedsim_des.study.secants import SECANTS
 from fedsim_des.world.fleet import Fleet
 
 LIGHT_MODEL = 25_000
@@ -96,7 +97,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
             problem.check(instance)
             width, data_bytes = {"float32": 4, "float64": 8}[problem.dtype], instance.nbytes
             parameters, _, model_bytes = problem.sizes(instance)
-            known = tuple(problem.metric_names(instance))
+            known = (*problem.metric_names(instance), *SECANTS)
         metrics = _metrics(scenario, known) if problem else ()
     setting = Setting(
         clients=clients,
