@@ -1,8 +1,10 @@
 """The user's own files and code, as a scenario names them."""
 
 import importlib
-import importlib.util
+import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, reduce
 from hashlib import sha256
 from pathlib import Path
@@ -10,8 +12,10 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from fedsim_des.core.errors import unknown
+from fedsim_des.core.streams import stream
 
 
 class Located(str):
@@ -37,28 +41,49 @@ def load_attribute(reference: str) -> Any:
     except Exception as error:
         raise ValueError(f"cannot load {source}: {type(error).__name__}: {error}") from error
     try:
-        return reduce(getattr, attribute.split("."), module)
+        code = reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise ValueError(unknown(f"name in {source}:", attribute, (n for n in vars(module) if n[0] != "_"))) from None
+    if not hasattr(code, "__qualname__"):
+        _OBJECTS[id(code)] = code, f"{_FILES.get(module.__name__, source)}:{attribute}"
+    return code
 
 
 def reference_to(code: Any) -> str:
     """The name under which a scenario finds this function, class or object again."""
+    if id(code) in _OBJECTS:
+        return _OBJECTS[id(code)][1]
     named = code if hasattr(code, "__qualname__") else type(code)
-    source = named.__module__
-    if source.startswith(_PREFIX):
-        source = _FILES.get(source, source)
-    return f"{source}:{named.__qualname__}"
+    return f"{_FILES.get(named.__module__, named.__module__)}:{named.__qualname__}"
 
 
-_PREFIX = "fedsim_user_"
+@contextmanager
+def seeded_globals(seed: int, purpose: str) -> Iterator[None]:
+    """Seed the global generators, which users' code draws from, and put them back. Torch's counts once imported."""
+    key, torch = int(stream(seed, purpose).integers(2**32)), sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+        random.seed(key)
+        np.random.seed(key)  # noqa: NPY002
+        if torch:
+            torch.default_generator.manual_seed(key)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
+
+
 _FILES: dict[str, str] = {}
+"""The file of each module that was loaded from one."""
+_OBJECTS: dict[int, tuple[Any, str]] = {}
+"""The objects that were loaded by name, which they do not know themselves. Holding each keeps its id its own."""
 
 
 @cache
 def _load_file(path: Path, source: bytes) -> ModuleType:
     """Keyed by content, so that a notebook sees an edited file at once."""
-    module = ModuleType(_PREFIX + sha256(bytes(path) + source).hexdigest()[:16])
+    module = ModuleType("fedsim_user_" + sha256(bytes(path) + source).hexdigest()[:16])
     module.__file__ = _FILES[module.__name__] = str(path)
     sys.modules[module.__name__] = module
     before = set(sys.modules)

@@ -2,20 +2,16 @@
 
 import copy
 import inspect
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
 from pydantic import field_validator
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Component, Count, plain
-from fedsim_des.core.streams import stream
-from fedsim_des.core.usercode import locate, reference_to
+from fedsim_des.core.usercode import reference_to, seeded_globals
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -53,18 +49,8 @@ class Model(Component, family="model"):
         return count
 
     @classmethod
-    def find(cls, kind: Any) -> Any:
-        code = super().find(kind)
-        if isinstance(kind, str) and not hasattr(code, "__qualname__"):  # An object does not know its own name.
-            source, _, name = kind.rpartition(":")
-            where = locate(source, getattr(kind, "folder", None)) if source.endswith(".py") else source
-            return UserModel(code=code, reference=f"{where}:{name}")
-        return code
-
-    @classmethod
     def adopt(cls, code: Any, options: dict[str, Any]) -> "Any":
-        model = code if isinstance(code, UserModel) else UserModel(code=code, reference=reference_to(code))
-        return model.with_options(options)
+        return UserModel(code=code, reference=reference_to(code)).with_options(options)
 
 
 class _Affine(Model):
@@ -207,22 +193,11 @@ class UserModel(Model):
         return {"kind": self.reference, **plain(self.options)} if self.options else self.reference
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Models initialise themselves from the global generators: seed those, and put them back afterwards."""
-    import torch
+def seeded(seed: int) -> AbstractContextManager[None]:
+    """Models initialise themselves from the global generators, torch's among them."""
+    import torch  # noqa: F401
 
-    key = int(stream(seed, "model").integers(2**32))
-    states = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(key)
-            random.seed(key)
-            np.random.seed(key)  # noqa: NPY002
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
+    return seeded_globals(seed, "model")
 
 
 def trainable(module: "nn.Module") -> "dict[str, nn.Parameter]":

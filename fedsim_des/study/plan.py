@@ -81,5 +81,5 @@ class Plan:
 
     def portable(self) -> "Plan":
         """The same plan, for workers that share no disk with this machine."""
-        setups = {id(setup): setup.portable(self.seeds) for setup in self.setups}
+        setups = {id(setup): setup.portable() for setup in self.setups}
         return replace(self, arms={key: replace(arm, setup=setups[id(arm.setup)]) for key, arm in self.arms.items()})

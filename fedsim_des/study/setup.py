@@ -1,16 +1,16 @@
 """One point of a study, checked against its data and ready to run."""
 
 import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.files import preload
 from fedsim_des.core.options import plain
 from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.sources.base import Generated
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.secants import SECANTS
@@ -31,8 +31,6 @@ class Setup:
     data_bytes: int
     delay_columns: tuple[str, ...]
     notes: tuple[str, ...]
-    fleets: dict[int, Fleet] = field(default_factory=dict)
-    """Fleets drawn beforehand, for workers that cannot read the trace files."""
 
     @property
     def light(self) -> bool:
@@ -41,10 +39,8 @@ class Setup:
     @property
     def data_per_seed(self) -> bool:
         """Whether each seed has arrays of its own, rather than indices into shared ones."""
-        data = self.scenario.problem and self.scenario.problem.data
-        return self.scenario.instance == "per_seed" and (
-            isinstance(data, Generated) or getattr(data, "standardize", False)
-        )
+        problem = self.scenario.problem
+        return self.scenario.instance == "per_seed" and problem is not None and problem.data.per_seed
 
     def instance_seed(self, seed: int) -> int:
         return seed if self.scenario.instance == "per_seed" else self.scenario.instance
@@ -54,15 +50,12 @@ class Setup:
         return problem.instance(self.setting.clients, self.instance_seed(seed)) if problem else None
 
     def fleet(self, seed: int) -> Fleet:
-        drawn = self.instance_seed(seed)
-        return self.fleets.get(drawn) or Fleet(self.scenario.fleet, self.setting.clients, drawn)
+        return Fleet(self.scenario.fleet, self.setting.clients, self.instance_seed(seed))
 
-    def portable(self, seeds: tuple[int, ...]) -> "Setup":
+    def portable(self) -> "Setup":
         """The same, needing no file."""
-        problem = self.scenario.problem
-        problem = problem and problem.model_copy(update={"data": problem.data.preloaded()})
-        fleets = {self.instance_seed(seed): self.fleet(seed) for seed in seeds}
-        return replace(self, scenario=self.scenario.model_copy(update={"problem": problem}), fleets=fleets)
+        setting = replace(self.setting, costs=preload(self.setting.costs))
+        return replace(self, scenario=preload(self.scenario), setting=setting)
 
     def check_method(self, method: Algorithm) -> None:
         scenario = self.scenario

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from fedsim_des.world.presence import Presence
 from fedsim_des.world.profiles import Profile
 from fedsim_des.world.values import Value, draw, unit
 
-__all__ = ["Fleet", "FleetSpec", "Group", "Server", "check_fleet"]
+__all__ = ["Fleet", "FleetSpec", "Group", "Server"]
 
 LINKS = ("download", "upload")
 
@@ -79,8 +78,6 @@ class Fleet:
         self.parts: list[Part] = []
         self.notes: list[str] = []
         """What the user should know, such as the records of a trace that were left out."""
-        self.files: list[Path] = []
-        """The trace files that it reads."""
         self._typical: list[dict[str, np.ndarray]] = []
         counts = _counts(groups, clients)
         for index, (group, first) in enumerate(zip(groups, accumulate(counts, initial=0), strict=False)):
@@ -89,7 +86,7 @@ class Fleet:
                 self._add(Part(group, name, first, counts[index], seed), _key(groups, index))
             else:
                 self.notes.append(f"group '{name}' has no clients")
-        self.notes, self.files = list(dict.fromkeys(self.notes)), sorted(set(self.files))
+        self.notes = list(dict.fromkeys(self.notes))
         present = [part.group for part in self.parts]
         self.has_power = any(group.power for group in present)
         self.has_price = any(group.price for group in present)
@@ -112,10 +109,7 @@ class Fleet:
         self._typical.append(typical)
 
     def _mention(self, *values: object) -> None:
-        for value in values:
-            if isinstance(value, Source):
-                self.notes += value.notes()
-                self.files += value.files()
+        self.notes += [note for value in values if isinstance(value, Source) for note in value.notes()]
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each client's group and typical values, in seconds, bytes and watts; NaN where a group has no such value."""
@@ -166,11 +160,6 @@ class Fleet:
                 moving = _ratio(size, typical[link]) if rate else _product(size / payload, typical[link])
                 phases[link] = typical["latency"] + moving
             yield typical, phases, down + up
-
-
-def check_fleet(groups: tuple[Group, ...], clients: int) -> None:
-    """Raise `InputError` if the groups do not fit the number of clients, or a file of theirs cannot be read."""
-    Fleet(groups, clients, seed=0)
 
 
 def _ratio(work: Any, rate: Any) -> np.ndarray:

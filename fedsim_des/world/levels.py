@@ -1,7 +1,6 @@
 """Numbers whose unit depends on where they stand: a distribution's mean may be a duration, a rate or a factor."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
@@ -22,12 +21,8 @@ class Source:
         """The base unit of its values; empty if they are plain numbers."""
         return next((level.unit for _, level in _levels(self) if level.unit), "")
 
-    def files(self) -> list[Path]:
-        """The files that it reads."""
-        return []
-
     def notes(self) -> list[str]:
-        """What the user should know about those files."""
+        """What the user should know about the files that it reads."""
         return []
 
 

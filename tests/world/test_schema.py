@@ -9,7 +9,6 @@ import pytest
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import plain
-from fedsim_des.world.fleet import check_fleet
 from tests.world.worlds import RESTLESS, durations, fleet_of, groups_of, run_all, run_one, steps, world_of
 
 
@@ -82,7 +81,7 @@ def test_bad_values_are_refused(spec, message):
 )
 def test_a_fleet_that_does_not_fit_names_the_key(spec, key):
     with pytest.raises(InputError) as caught:
-        check_fleet(groups_of(spec), 10)
+        fleet_of(spec, 10)
     assert caught.value.key == key
 
 

@@ -172,7 +172,7 @@ def test_an_edited_file_is_read_again(trace):
 def test_every_public_trace_loads(shared_data, format, pattern, files):
     spec = {"upload": {"kind": "trace", "format": format, "path": shared_data / pattern}}
     world = world_of(spec, 200)
-    assert (len(world.fleet.files), world.fleet.notes) == (files, [])
+    assert (len(groups_of(spec)[0].upload.files()), world.fleet.notes) == (files, [])
     assert 0.3 < np.median(world.fleet.columns()["upload_rate"]) * 8 / 1e6 < 100
     times = durations(run_all(world))
     assert len(set(times)) > 150

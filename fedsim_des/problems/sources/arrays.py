@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import read_bytes, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import read_bytes
 from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
 from fedsim_des.problems.memory import require_memory
-from fedsim_des.problems.sources.base import Stored, reading
+from fedsim_des.problems.sources.base import Stored
 
 MOST_FEATURES = 10**7
 ARRAYS = ("x", "y", "client", "x_test", "y_test", "client_test")

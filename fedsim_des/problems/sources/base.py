@@ -4,19 +4,14 @@ import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from lzma import LZMAError
 from pathlib import Path
-from tarfile import TarError
 from typing import Annotated, Any, ClassVar, Literal, Self
-from zipfile import BadZipFile
-from zlib import error as ZlibError
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import COMPRESSIONS, Loaded, load_once, stamps
 from fedsim_des.core.options import Component, Count
-from fedsim_des.core.tabular import COMPRESSIONS
-from fedsim_des.core.usercode import locate
 from fedsim_des.problems.dataset import Dataset, Needs, Raw
 from fedsim_des.problems.encode import encode
 
@@ -30,6 +25,11 @@ class DataSource(Component, family="data"):
     default_test_fraction: ClassVar[float] = 0.0
     """The share of rows to test on when neither the data nor the scenario says."""
 
+    @property
+    def per_seed(self) -> bool:
+        """Whether each seed has arrays of its own, and not indices into shared ones."""
+        return True
+
     def files(self) -> list[Path]:
         """The files that the data is read from, downloaded first if need be."""
         return []
@@ -37,17 +37,6 @@ class DataSource(Component, family="data"):
     def preloaded(self) -> Self:
         """An equivalent source that touches no file, for workers that cannot see ours."""
         return self
-
-    @classmethod
-    def find(cls, kind: Any) -> Any:
-        from fedsim_des.problems.sources.own import OwnData
-
-        code = super().find(kind)
-        if isinstance(kind, str) and not hasattr(code, "__qualname__"):  # An object does not know its own name.
-            source, _, name = kind.rpartition(":")
-            where = locate(source, getattr(kind, "folder", None)) if source.endswith(".py") else source
-            return OwnData(code=code, reference=f"{where}:{name}")
-        return code
 
     @classmethod
     def adopt(cls, code: Any, options: dict[str, Any]) -> Any:
@@ -101,7 +90,11 @@ class Stored(DataSource):
     standardize: bool = False
     """Scale each feature, or each channel of an image, to mean 0 and variance 1, by the training rows alone."""
 
-    _carried: tuple[Hashable, Raw] | None = PrivateAttr(default=None)
+    _carried: Loaded[Raw] | None = PrivateAttr(default=None)
+
+    @property
+    def per_seed(self) -> bool:
+        return self.standardize
 
     def for_run(self, clients: int | None, seed: int) -> "Stored | None":
         """The source that a run reads. Without `clients`: one that can tell their number, if there is one."""
@@ -122,40 +115,31 @@ class Stored(DataSource):
     def preloaded(self) -> Self:
         copy = self.model_copy()
         with self.located_errors():
-            copy._carried = self._carried or (self._identity(), self.read())
+            copy._carried = self._carried or load_once(self._identity(), self.read)
         return copy
 
     def dataset(self, needs: Needs) -> Dataset:
         """The data as a model with these needs takes it. The arrays are shared: do not write to them."""
         needs = replace(needs, task=self.task or needs.task)
         with self.located_errors():
-            key = (self._carried[0] if self._carried else self._identity(), needs)
+            key = (self._carried or self._cache_key(), needs, self.classes, self.shape)
             if not (data := _cache.pop(key, None)):
                 while len(_cache) >= CACHED_SETS:
                     del _cache[next(iter(_cache))]
-                data = encode(self._carried[1] if self._carried else self.read(), needs, self.classes, self.shape)
+                data = encode(self._carried.content if self._carried else self.read(), needs, self.classes, self.shape)
             _cache[key] = data
         return data
 
     def _identity(self) -> Hashable:
         """Changes whenever `read` could give something else."""
-        options = [item for item in self if item[0] not in ("samples", "standardize")]
-        stats = [(path, path.stat()) for path in self.paths()]
-        return type(self), repr(options), *((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)
+        options = [item for item in self if item[0] not in ("samples", "classes", "shape", "standardize")]
+        return type(self), repr(options), stamps(self.paths())
+
+    def _cache_key(self) -> Hashable:
+        """The identity under which the data may be kept for later studies."""
+        return self._identity()
 
 
 def without_twins(paths: list[Path]) -> list[Path]:
     """Leave out an archive that lies beside its unpacked file, so that the data does not count twice."""
     return [path for path in paths if not (path.suffix.lower() in COMPRESSIONS and path.with_suffix("") in paths)]
-
-
-@contextmanager
-def reading(path: Path, format_name: str, option: str | None = None) -> Iterator[None]:
-    """Turn whatever a library raises on a damaged file into an error that names the file."""
-    try:
-        yield
-    except (OSError, EOFError, ValueError, RecursionError, BadZipFile, TarError, LZMAError, ZlibError) as error:
-        if isinstance(error, InputError):
-            error.key = error.key or ((option,) if option else ())
-            raise
-        raise InputError(f"cannot read {path} as {format_name}: {error}", (option,) if option else ()) from error

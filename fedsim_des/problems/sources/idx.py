@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import read_bytes, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import read_bytes
 from fedsim_des.problems.dataset import Raw, Rows
-from fedsim_des.problems.sources.base import Stored, reading, without_twins
+from fedsim_des.problems.sources.base import Stored, without_twins
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PARTS = ("train.images", "train.labels", "(t10k|test).images", "(t10k|test).labels")

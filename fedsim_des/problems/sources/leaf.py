@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import COMPRESSIONS, read_bytes, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import COMPRESSIONS, read_bytes
 from fedsim_des.problems.dataset import Raw, Rows, joined, whole_if_possible
-from fedsim_des.problems.sources.base import Stored, reading, without_twins
+from fedsim_des.problems.sources.base import Stored, without_twins
 
 FEMNIST = (1, 28, 28)
 

@@ -12,10 +12,10 @@ from zipfile import ZipFile
 import numpy as np
 
 from fedsim_des.core.errors import InputError, InputWarning
+from fedsim_des.core.files import COMPRESSIONS, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import COMPRESSIONS
 from fedsim_des.problems.dataset import Raw, Rows, joined
-from fedsim_des.problems.sources.base import Stored, reading
+from fedsim_des.problems.sources.base import Stored
 from fedsim_des.problems.sources.idx import contents, find_file, find_idx, from_idx, parse_idx
 
 CACHE_VARIABLE = "FEDSIM_DES_CACHE"

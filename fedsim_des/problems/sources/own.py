@@ -1,29 +1,27 @@
 """Data from the user's own code: a function, a torch Dataset, or arrays."""
 
 import inspect
-import random
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
 
+import cloudpickle
 import numpy as np
 from pydantic import PrivateAttr
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
-from fedsim_des.core.streams import stream
-from fedsim_des.core.usercode import locate, reference_to
+from fedsim_des.core.usercode import locate, reference_to, seeded_globals
 from fedsim_des.problems.dataset import Raw, Rows, joined
 from fedsim_des.problems.sources.arrays import as_array, from_named_arrays
 from fedsim_des.problems.sources.base import Stored
 
 _FORMS = (
-    "a list or dict with an (x, y) pair or a Dataset for each client; one pair of arrays (x, y); one Dataset; "
-    "or {'train': ..., 'test': ...} with any of these"
+    "a list, dict or generator with an (x, y) pair or a Dataset for each client; one pair of arrays (x, y); "
+    "one Dataset; or {'train': ..., 'test': ...} with any of these"
 )
 
 
@@ -50,7 +48,9 @@ class OwnData(Stored):
     @classmethod
     def wrap(cls, code: Any, options: dict[str, Any]) -> Self:
         """Share `options` between the code, which has first claim, and this source."""
-        source = code if isinstance(code, cls) else cls(code=code, reference=reference_to(code))
+        if _yields_clients(code):
+            raise ValueError("an iterator can be read only once: give the function that makes it, or a list")
+        source = cls(code=code, reference=reference_to(code))
         taken = source._parameters
         ours = {key: value for key, value in options.items() if key in Stored.model_fields and key not in taken}
         theirs = {key: value for key, value in options.items() if key not in ours}
@@ -73,6 +73,10 @@ class OwnData(Stored):
         source._run = run  # type: ignore[assignment]
         return source
 
+    @property
+    def per_seed(self) -> bool:
+        return super().per_seed or "seed" in self._run_keys
+
     def preloaded(self) -> Self:
         return self if self._run_keys else super().preloaded()
 
@@ -83,7 +87,7 @@ class OwnData(Stored):
     def read(self) -> Raw:
         try:
             had_torch = "torch" in sys.modules
-            with _seeded_globals(self._run.get("seed", 0)):
+            with seeded_globals(self._run.get("seed", 0), "own data"):
                 raw = _as_raw(self.code(**self.options, **self._run) if callable(self.code) else self.code)
         except InputError as error:
             raise InputError(f"{self.reference}: {error}") from error
@@ -93,7 +97,10 @@ class OwnData(Stored):
         return raw if had_torch == ("torch" in sys.modules) else self.read()
 
     def _identity(self) -> Hashable:
-        return self._loading.name, *self._run.items(), self.classes, self.shape
+        return id(self.code), cloudpickle.dumps(self.options)
+
+    def _cache_key(self) -> Hashable:
+        return self._loading.name, *self._run.items()
 
     @property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -104,33 +111,25 @@ class OwnData(Stored):
         return ({"clients", "seed"} & self._parameters.keys()) - self.options.keys()
 
 
-@contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    """So that code which draws from the global generators gives every worker the same data."""
-    key, torch = int(stream(seed, "own data").integers(2**32)), sys.modules.get("torch")
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]) if torch else nullcontext():
-        random.seed(key)
-        np.random.seed(key)  # noqa: NPY002
-        if torch:
-            torch.default_generator.manual_seed(key)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
-
-
 def _as_raw(data: Any) -> Raw:
     if isinstance(data, Mapping) and any(hasattr(data.get(key), "shape") for key in ("x", "X", "x_train", "X_train")):
         return from_named_arrays(data, "the result")
     splits = data if isinstance(data, Mapping) and "train" in data else {"train": data}
     if others := splits.keys() - {"train", "test"}:
         raise InputError(unknown("split", others.pop(), ("train", "test")))
+    splits = {name: list(split) if _yields_clients(split) else split for name, split in splits.items()}
     clients = _per_client(splits["train"])
     position = {name: place for place, name in enumerate(clients or ())}
     test = None if splits.get("test") is None else _split(splits["test"], position)
     return Raw(_split(splits["train"], position), test, None if clients is None else list(clients))
+
+
+def _is_streamed(data: Any) -> bool:
+    return any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
+
+
+def _yields_clients(data: Any) -> bool:
+    return isinstance(data, Iterator) and not _is_streamed(data)
 
 
 def _per_client(data: Any) -> Mapping[Any, Any] | None:
@@ -167,7 +166,7 @@ def _stacked(dataset: Any, owner: str) -> Any:
     if type(dataset).__name__ == "TensorDataset":
         return dataset.tensors
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    streamed = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    streamed = _is_streamed(dataset)
     if not (indexed or streamed) or hasattr(dataset, "shape") or isinstance(dataset, str):
         raise InputError(f"{owner} is of type {type(dataset).__name__}. Expected {_FORMS}")
     x: list[Any] = []

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, field_validator
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
 from fedsim_des.core.tabular import Table, read_table
 from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
-from fedsim_des.problems.sources.base import Stored, reading
+from fedsim_des.problems.sources.base import Stored
 
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Columns = Annotated[

@@ -18,6 +18,8 @@ _KILOBIT = 1024 / 8
 class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
     """FedScale's `client_device_capacity`, as a pickle or JSON. A client gets the same device for every key."""
 
+    used_after_reading = ("column",)
+
     per: Literal["client"] = "client"
     """A client keeps its device."""
     column: Literal["computation", "communication"] | None = None
@@ -50,6 +52,8 @@ class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
 
 class JobTimes(Reader[dict[str, list[float]]], Distribution, kind="job_times"):
     """A CSV of measured jobs. Its clients are dealt out, and each job replays one of its client's rows."""
+
+    used_after_reading = ("per",)
 
     per: Literal["client", "job"] = "job"
     """Draw one of the client's rows for each `job`, or one for the `client` to keep."""

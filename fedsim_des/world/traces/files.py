@@ -6,15 +6,15 @@ import json
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, PrivateAttr
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import Loaded, load_once, reading, stamps
 from fedsim_des.core.options import Options, UserPath
 from fedsim_des.core.units import Quantity, parse_quantity
 from fedsim_des.world.levels import Source
@@ -43,10 +43,24 @@ class LeftOut(Counter[str]):
 class Reader(Options, Source, Generic[T]):
     """Options that name files. A subclass reads one file in `_read`."""
 
+    used_after_reading: ClassVar[tuple[str, ...]] = ()
+    """The options that `_read` does not use. Readers that differ only in these share what they read."""
+
     path: UserPath
     """A file, a folder, or a glob such as `logs/**/*.log`."""
 
+    _carried: Loaded[tuple[list[T], LeftOut]] | None = PrivateAttr(default=None)
+
+    def preloaded(self) -> Self:
+        """An equivalent reader that touches no file, for workers that cannot see ours."""
+        copy = self.model_copy()
+        copy._carried = self._loaded()
+        return copy
+
     def files(self) -> list[Path]:
+        """The files that it reads."""
+        if self._carried:
+            return []
         if self.path.is_file():
             return [self.path]
         found = self.path.rglob("[!.]*") if self.path.is_dir() else _matches(self.path)
@@ -55,23 +69,31 @@ class Reader(Options, Source, Generic[T]):
         raise InputError(f"no file matches {self.path}", ("path",))
 
     def notes(self) -> list[str]:
-        left_out = +self._loaded()[1]
+        left_out = +self._loaded().content[1]
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.most_common())
         return [f"{self.path}: records left out: {reasons}"] if left_out else []
 
     def contents(self) -> list[T]:
         """What each file holds."""
-        return self._loaded()[0]
+        return self._loaded().content[0]
 
     def _read(self, path: Path, left_out: LeftOut) -> T:
         raise NotImplementedError
 
-    def _loaded(self) -> tuple[list[T], LeftOut]:
-        return _load(self, self._stamps())
+    def _loaded(self) -> Loaded[tuple[list[T], LeftOut]]:
+        if self._carried:
+            return self._carried
+        options = [item for item in self if item[0] not in self.used_after_reading]
+        return _keep_recent(load_once((type(self), repr(options), stamps(self.files())), self._read_all))
 
-    def _stamps(self) -> tuple[tuple[Path, int, int], ...]:
-        """What tells an edited file from the one that was read before."""
-        return tuple((path, (stat := path.stat()).st_mtime_ns, stat.st_size) for path in self.files())
+    def _read_all(self) -> tuple[list[T], LeftOut]:
+        contents, left_out = [], LeftOut()
+        for path in self.files():
+            with reading(path, "a trace", "path"):
+                if path.stat().st_size > MOST_BYTES:
+                    raise ValueError("a trace file may hold at most 1 GiB")
+                contents.append(self._read(path, left_out))
+        return contents, left_out
 
 
 def _matches(pattern: Path) -> Iterator[Path]:
@@ -81,24 +103,9 @@ def _matches(pattern: Path) -> Iterator[Path]:
 
 
 @lru_cache(16)
-def _load(reader: Reader[T], stamps: tuple[tuple[Path, int, int], ...]) -> tuple[list[T], LeftOut]:
-    contents, left_out = [], LeftOut()
-    for path, _, size in stamps:
-        with _about(path):
-            if size > MOST_BYTES:
-                raise ValueError("a trace file may hold at most 1 GiB")
-            contents.append(reader._read(path, left_out))
-    return contents, left_out
-
-
-@contextmanager
-def _about(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: this is not UTF-8 text; save it as that", ("path",)) from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: {error}", ("path",)) from error
+def _keep_recent(loaded: Loaded[T]) -> Loaded[T]:
+    """Holding the latest readings is what saves `load_once` from making them again."""
+    return loaded
 
 
 def one(unit: str) -> Quantity:

@@ -29,6 +29,8 @@ def _offset(value: object) -> object:
 class Trace(Reader[Table], Profile, kind="trace"):
     """Measured rates. The files are dealt to the clients, and each loops."""
 
+    used_after_reading = ("base", "per", "offset")
+
     format: Annotated[Literal["hsdpa", "belgium", "mahimahi", "two_column", "fcc", "csv", "ireland"], Lowered]
     """`belgium` is the same as `hsdpa`, `fcc` as `two_column`, and `ireland` as `csv`."""
     per: Per = "client"

@@ -25,6 +25,8 @@ Device = tuple[np.ndarray, float | None]
 class TraceAvailability(Reader[list[Device]], Availability, kind="trace"):
     """Measured stays online. The devices are dealt to the clients, and keep their common clock."""
 
+    used_after_reading = ("offset", "merge_gaps", "period")
+
     format: Annotated[Literal["flash", "intervals", "fedscale", "csv"], Lowered] = "flash"
     """`flash` or `intervals`: `{id: [[start, end], ...]}`. `csv`: the columns `client`, `start` and `end`."""
     offset: Duration | Literal["random"] = 0
@@ -41,7 +43,7 @@ class TraceAvailability(Reader[list[Device]], Availability, kind="trace"):
         return self
 
     def presence(self, site: Site) -> Presence:
-        calendars, first, last = _calendars(self, self._stamps())
+        calendars, first, last = _calendars(self, self._loaded())
         if self.offset == "random":
             offset = first + int(stream(site.instance_seed, site.purpose, site.first).random() * (last - first))
         else:
@@ -106,7 +108,7 @@ def _possible(devices: list[Device], left_out: LeftOut) -> list[Device]:
 
 
 @lru_cache(4)
-def _calendars(trace: TraceAvailability, stamps: object) -> tuple[Calendars, int, int]:
+def _calendars(trace: TraceAvailability, reading: object) -> tuple[Calendars, int, int]:
     """The calendars, and the first and last tick at which a run may begin."""
     devices = [device for file in trace.contents() for device in file]
     stays = [to_ticks(own) for own, _ in devices]
