@@ -1,11 +1,11 @@
 description: Phones that train at night, in two time zones, on links that slow in the evening
 
-clients: 400
+clients: 200
 seeds: 6
 
 problem:
-  data: {kind: synthetic, samples: 16000}
-  l2: 1e-3
+  data: digits
+  partition: iid
 
 payload: 20MB                    # time the transfers as if the model were this large
 
@@ -35,4 +35,4 @@ methods:                         # each keeps at most 13 phones busy
   fedbuff: {algorithm: fedbuff, concurrency: 13, buffer: 10}
 
 stop: {time: 48h}
-target: {train_loss: 1.0}
+target: {train_loss: 0.4}

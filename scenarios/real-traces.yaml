@@ -2,12 +2,12 @@
 #   --set fleet.download.path=... --set fleet.upload.path=... --set fleet.availability.path=...
 description: Measured 4G and 3G links and phone charging times (give the files' paths)
 
-clients: 1000
+clients: 400
 seeds: 6
 
 problem:
-  data: {kind: synthetic, samples: 30000}
-  l2: 1e-3
+  data: digits
+  partition: iid
 
 payload: 5MB
 
@@ -22,9 +22,9 @@ server: {detect_after: 1min}
 defaults: {local_steps: 20, batch_size: 16, lr: 0.01}
 
 methods:
-  synchronous: {cohort: 20}
-  deadline: {cohort: 20, deadline: {kind: quantile, quantile: 0.8}}
-  fedbuff: {algorithm: fedbuff, concurrency: 20, buffer: 10}
+  synchronous: {cohort: 10}
+  deadline: {cohort: 10, deadline: {kind: quantile, quantile: 0.8}}
+  fedbuff: {algorithm: fedbuff, concurrency: 10, buffer: 10}
 
 stop: {time: 12h}
-target: {train_loss: 1.0}
+target: {train_loss: 0.8}

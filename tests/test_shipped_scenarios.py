@@ -9,7 +9,9 @@ from fedsim_des.study.study import Study
 
 def needs_files(path):
     text = path.read_text()
-    base = [packaged()[line.split()[1].removesuffix(".yaml")] for line in text.splitlines() if line.startswith("extends:")]
+    base = [
+        packaged()[line.split()[1].removesuffix(".yaml")] for line in text.splitlines() if line.startswith("extends:")
+    ]
     return "../data" in text or "mnist" in text.lower().partition("problem:")[2] or any(map(needs_files, base))
 
 

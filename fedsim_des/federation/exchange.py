@@ -1,5 +1,6 @@
 """Sending jobs and waiting for them, within the run's budgets. No numbers are computed here."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from fedsim_des.world.world import World
 Assignment = Work | Callable[[int], Work]
 """The same work for every client, or a function from a client to its work."""
 
+FEW_IN_FLIGHT = 8
 PATIENCE = 10_000
 """Fruitless attempts in one round, or rounds in one instant, after which a run counts as stalled."""
 
@@ -158,14 +160,15 @@ class Exchange:
         books.inbox.clear()
         self._write_settled()
 
-    def totals(self) -> Totals:
-        moved, energy, money = self.world.totals()
+    def totals(self, quick: bool = False) -> Totals:
+        """With `quick`, bytes, energy and money are NaN if many jobs are in flight and no budget needs them."""
+        skip = quick and len(self.books.flight) > FEW_IN_FLIGHT and not self._metered
+        moved, energy, money = (math.nan,) * 3 if skip else self.world.totals()
         ledger = self.books.ledger
         return Totals(self.books.round, self.world.now / NS, ledger.cost, ledger.local_cost, energy, money, moved)
 
     def check_budgets(self, totals: Totals, ignore: str = "") -> None:
         for name, limit in self.budgets.items():
-            # Jobs in flight are paid for, so a spent cost budget ends the run only at the next contact.
             if name != ignore and getattr(totals, name) * (1 if name == "time" else ROUNDING) >= limit:
                 raise RunEnded("budget", f"{name.removesuffix('s')} budget spent")
 

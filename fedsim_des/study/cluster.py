@@ -1,5 +1,6 @@
 """Shifts on a Dask cluster that shares no disk with this machine."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from fedsim_des.study.shift import Shift, Yield, work
 from fedsim_des.study.workers import Report, Worker, WorkerDiedError
 
 CONNECT_SECONDS = 10
+_ONE_AT_A_TIME = threading.Lock()
+"""A shift seeds torch's global generator and limits BLAS, so two cannot share a worker process."""
 
 
 @dataclass
@@ -88,4 +91,5 @@ def _keep(parcel: Parcel) -> Parcel:
 
 
 def _work(parcel: Parcel, shift: bytes) -> bytes:
-    return cloudpickle.dumps(work(parcel.plan, cloudpickle.loads(shift)))
+    with _ONE_AT_A_TIME:
+        return cloudpickle.dumps(work(parcel.plan, cloudpickle.loads(shift)))

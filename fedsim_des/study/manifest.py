@@ -59,9 +59,13 @@ def _point_differences(old: Manifest, new: Manifest) -> Iterator[str]:
     for name, method in old["methods"].items():
         if name not in new["methods"]:
             yield f"it also holds the method '{name}'"
-        else:
-            yield from _changes(f"methods.{name}", method["definition"], new["methods"][name]["definition"])
-            yield from _edits(method, new["methods"][name])
+            continue
+        now = new["methods"][name]
+        yield from _changes(f"methods.{name}", method["tuning"], now["tuning"])
+        # The same search on the same trials finds the same setting, so this can be asked before it has run.
+        if not now["tuning"]:
+            yield from _changes(f"methods.{name}", method["definition"], now["definition"])
+            yield from _edits(method, now)
 
 
 def _point(setup: Setup) -> Manifest:
@@ -79,7 +83,11 @@ def _point(setup: Setup) -> Manifest:
 
 
 def _method(arm: Arm) -> Manifest:
-    return arm.method.describe() | {"definition": plain(arm.method), "hashes": hashes(arm.method)}
+    return arm.method.describe() | {
+        "definition": plain(arm.method),
+        "tuning": arm.tuning,
+        "hashes": hashes(arm.method),
+    }
 
 
 def _changes(key: str, old: Any, new: Any) -> Iterator[str]:

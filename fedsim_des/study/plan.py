@@ -20,6 +20,8 @@ class Arm:
     setup: Setup
     name: str
     method: Algorithm
+    tuning: dict[str, Any] | None = None
+    """For a tuned method, the search that chose it."""
 
     @cached_property
     def id(self) -> str:

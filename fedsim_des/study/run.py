@@ -24,7 +24,7 @@ class Run:
     ) -> None:
         self.method, self.seed = method.as_run(), seed
         self.fed = Federation(setup.setting, fleet, data, model, seed, rows)
-        self.scorer = Scorer(setup, data, seed, rows, (self.fed.exchange.totals(), model))
+        self.scorer = Scorer(setup, self.fed)
         self.started = False
         self.state: Any = None
         self.progress = 0.0
@@ -69,7 +69,7 @@ class Run:
                     "diverged", f"the model overflowed in round {fed.round + 1}; try a smaller learning rate"
                 )
         fed.close_round(x)
-        totals = exchange.totals()
+        totals = exchange.totals(quick=True)
         self.progress = exchange.progress(totals)
         await self.scorer.observe(totals, fed.model, self.progress)
         exchange.check_budgets(totals)

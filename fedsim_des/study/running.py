@@ -79,14 +79,18 @@ class Runner:
 
     def run(self, path: Path) -> None:
         searches = self.study.searches
-        verdicts = self._tune(path / "trials") if any(search.grid for search in searches) else {}
+        verdicts = {}
+        if any(search.grid for search in searches):
+            # Opening the folder refuses a different study, which must happen before any trial is run in it.
+            Folder(path, self._plan([search.arm(0) for search in searches], self.study.scenario.seeds))
+            verdicts = self._tune(path / "trials")
         arms, notes = [], []
         for index, search in enumerate(searches):
             chosen = 0
             if rows := verdicts.get(index):
                 chosen = [row["chosen"] for row in rows].index(True)
                 notes += tuning.warnings_for(search, chosen, rows[chosen]["missed"])
-            arms.append(Arm(search.setup, search.name, search.candidates[chosen][1]))
+            arms.append(search.arm(chosen))
         folder = Folder(path, self._plan(arms, self.study.scenario.seeds))
         folder.add_notes(notes)
         self._complete(folder, self.study.scenario.name)

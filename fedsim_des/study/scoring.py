@@ -4,11 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 from fedsim_des.federation.budget import ROUNDING, Totals
-from fedsim_des.federation.federation import Model
-from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.federation import Federation, Model
 from fedsim_des.federation.records import RunEnded
 from fedsim_des.federation.requests import Score
-from fedsim_des.problems.instance import Instance
 from fedsim_des.study.secants import SECANTS, Stepped, secants
 from fedsim_des.study.setup import Setup
 
@@ -42,15 +40,16 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, setup: Setup, instance: Instance | None, seed: int, rows: Rows, start: Version) -> None:
-        self.instance, self.seed, self.rows, self.metrics = instance, seed, rows, setup.metrics
+    def __init__(self, setup: Setup, fed: Federation) -> None:
+        self.exchange = fed.exchange
+        self.instance, self.seed, self.rows, self.metrics = fed.instance, fed.seed, fed.exchange.rows, setup.metrics
         self.of_model = tuple(name for name in self.metrics if name not in SECANTS)
         self.every, self.stop = setup.scenario.evaluate.every, setup.scenario.stop
         self.target = setup.scenario.target if self.metrics else None
         self.points = GRID_POINTS[setup.light]
         self.refines = bool(self.target and self.target.sustain == 1 and self.every is None and not self.stop.at_target)
         self.room = min(32, max(2, 2**22 // setup.setting.parameters))
-        self.scores = Scores(start)
+        self.scores = Scores((fed.exchange.totals(), fed.model))
 
     async def observe(self, totals: Totals, model: Model, progress: float) -> None:
         """Take the model that a round has made, and evaluate it if it is the first at or past a point of the grid."""
@@ -67,13 +66,13 @@ class Scorer:
             scores.next_mark = math.floor(mark * ROUNDING) + 1
             await self.score_latest()
         elif self.refines and not scores.reached and totals.rounds % scores.stride == 0:
-            scores.skipped.append(scores.latest)
+            scores.skipped.append(self._latest())
             if len(scores.skipped) > self.room:
                 scores.stride *= 2
                 scores.skipped = [version for version in scores.skipped if version[0].rounds % scores.stride == 0]
 
     async def score_latest(self) -> None:
-        scores, totals = self.scores, self.scores.latest[0]
+        scores, (totals, _) = self.scores, self._latest()
         if totals.rounds == scores.scored_round:
             return
         scores.scored_round = totals.rounds
@@ -87,6 +86,12 @@ class Scorer:
             self.rows.standard["metrics"].append((self.seed, *when, *found.values()))
             self._check_divergence(found)
             self._track_target(when, found)
+
+    def _latest(self) -> Version:
+        """The latest model with all its totals. Summing over many jobs in flight is put off until a row needs it."""
+        if math.isnan(self.scores.latest[0].bytes):
+            self.scores.latest = self.exchange.totals(), self.scores.latest[1]
+        return self.scores.latest
 
     async def _find_crossing(self) -> list[tuple[Totals, dict[str, float]]]:
         """Bisect the models since the last evaluation, so that the grid does not round the time to target up."""

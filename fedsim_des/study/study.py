@@ -12,7 +12,6 @@ from fedsim_des.core.errors import InputError, InputWarning
 from fedsim_des.core.options import plain
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
-from fedsim_des.study.plan import Arm
 from fedsim_des.study.setup import prepare
 from fedsim_des.study.tuning import Search, searches
 
@@ -66,7 +65,7 @@ def _estimate_memory(search: Search) -> int:
     setup, setting = search.setup, search.setup.setting
     vectors = max(method.vectors_held(setting) for _, method in search.candidates) + 8
     vector_bytes = 0 if setting.timing_only else vectors * setting.parameters * setting.parameter_bytes
-    seeds = Arm(setup, search.name, search.candidates[0][1]).group_size(len(setup.scenario.seeds))
+    seeds = search.arm(0).group_size(len(setup.scenario.seeds))
     # A checkpoint holds the vectors a second time.
     run_bytes = 2 * vector_bytes + CLIENT_BYTES * setting.clients
     needed = PROCESS_BYTES + setup.data_bytes * (seeds if setup.data_per_seed else 1) + seeds * run_bytes

@@ -38,6 +38,11 @@ class Search:
     grid: dict[str, list[Any]]
     candidates: list[tuple[dict[str, Any], Algorithm]]
 
+    def arm(self, chosen: int) -> Arm:
+        """The method at one of its settings."""
+        search = {"tune": self.grid, "shared_tune": plain(self.setup.scenario.tune)} if self.grid else None
+        return Arm(self.setup, self.name, self.candidates[chosen][1], search)
+
     def trials(self, setup: Setup) -> list[Arm]:
         return [Arm(setup, f"{self.name} {json.dumps(values)}", method) for values, method in self.candidates]
 

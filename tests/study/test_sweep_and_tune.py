@@ -65,3 +65,15 @@ def test_methods_share_one_trial_budget_and_an_edge_is_flagged(simulate):
 def test_unfair_or_invalid_tuning_is_refused(simulate, change, words):
     with pytest.raises(fd.InputError, match=words):
         simulate(BASE | {"methods": {"m": {"tune": {"lr": [0.1, 1]}}}} | change)
+
+
+def test_a_tuned_study_resumes_and_a_changed_one_is_refused_before_any_trial(simulate):
+    tuned = BASE | {"methods": {"m": {"tune": {"lr": [0.1, 1]}}}}
+    untuned = simulate(BASE).folder
+    with pytest.raises(fd.InputError, match="different study"):
+        simulate(tuned, out=untuned)
+    assert not (untuned / "trials").exists()
+    folder = simulate(tuned).folder
+    assert len(simulate(tuned | {"seeds": 3}, out=folder).runs) == 3
+    with pytest.raises(fd.InputError, match="local_steps was unset and is now 2"):
+        simulate(tuned | {"seeds": 3}, out=folder, set={"defaults.local_steps": 2})
