@@ -3,38 +3,43 @@
 Rows are numbered from 1, as a spreadsheet shows them. Errors carry no key: the caller knows its own.
 """
 
-import bz2
 import csv
-import gzip
-import io
-import lzma
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, product
+from itertools import chain, islice, product, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.files import open_file
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+TEXT = np.dtypes.StringDType()
+NO_NAME = re.compile(r"|nan|#?n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+"""A cell without a value, in a column of names. `NA`, `-` and `none` could be names."""
+NO_NUMBER = re.compile(rf"{NO_NAME.pattern}|-|na|null|none", re.IGNORECASE)
 HEADER_WITHIN = 100
 """The most lines that are searched for the header."""
 
+_SEPARATORS = ";\t,| "
+_BLOCK = 128
+"""Rows to hold as Python objects at once. More would keep the garbage collector busy."""
+_SUMMARY = re.compile(r"(grand )?(total|sum|average|mean)s?:?", re.IGNORECASE)
 _NUMBER = {
-    mark: rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    mark: re.compile(rf"[-+]?((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?")
     for mark, group in (".,", ",.")
 }
 """A number, by its decimal mark. Thousands may be grouped by the other mark, a space or an apostrophe."""
+NUMBER = re.compile("|".join(number.pattern for number in _NUMBER.values()))
+_WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,156 +47,234 @@ class Table:
     """The cells of a file. Columns are found whatever their letter case."""
 
     path: Path
-    cells: "pd.DataFrame"
-    """Trimmed text, indexed by row number. Columns from a typed file, such as Parquet, may hold numbers."""
+    names: list[str]
+    columns: list[NDArray]
+    """Trimmed text. Columns from a typed file, such as Parquet, may hold numbers."""
+    rows: NDArray[np.int64]
+    """Each row's number in the file."""
     separator: str = ","
     decimal: str | None = None
     """The decimal mark, if it is known beforehand."""
 
     def has(self, column: str) -> bool:
-        return _folded(column) in map(_folded, self.cells)
+        return _folded(column) in map(_folded, self.names)
 
     def find(self, column: str) -> str:
         """The file's own spelling of a column's name."""
-        if column in self.cells:
-            return column
-        matches = [name for name in self.cells if _folded(name) == _folded(column)]
-        if len(matches) != 1:
-            raise InputError(f"{self.path}: {unknown('column', column, self.cells.columns[:50])}")
-        return matches[0]
+        found = [column] * self.names.count(column) or [name for name in self.names if _folded(name) == _folded(column)]
+        if len(found) > 1:
+            raise InputError(f"{self.path}: the column '{column}' appears twice")
+        if not found:
+            raise _no_column(self.path, column, self.names)
+        return found[0]
 
-    def text(self, column: str) -> "pd.Series":
+    def cells(self, column: str) -> NDArray:
+        return self.columns[self.names.index(self.find(column))]
+
+    def text(self, column: str) -> list[str]:
         """A column's cells, with each accent and digit in one Unicode form. An empty cell is ''."""
-        cells = self.cells[self.find(column)].astype("string[pyarrow]").fillna("")
-        return cells.str.normalize("NFKC").str.strip() if cells.str.contains(r"[^!-~]").any() else cells
+        cells = self.cells(column)
+        if cells.dtype != TEXT:
+            cells = np.where(np.isnan(cells), "", cells.astype(TEXT))
+        return [unicodedata.normalize("NFKC", cell) for cell in cells.tolist()]
 
-    def numbers(self, column: str, missing: Sequence[str] = ()) -> NDArray[np.float64]:
-        """A column of finite numbers; true and false are 1 and 0. A cell that reads as one of `missing` is NaN."""
-        cells = self.cells[self.find(column)]
-        absent = cells.isin(missing).to_numpy(bool) if missing else np.False_
-        typed = cells.dtype.kind in "biuf"
-        values = cells.to_numpy(np.float64, na_value=np.nan) if typed else self._parse(column)
-        self.refuse(~np.isfinite(values) & ~absent, column, "expected a finite number")
-        return np.where(absent, np.nan, values)
+    def matches(self, column: str, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
+        return np.fromiter(map(bool, map(pattern.fullmatch, self.text(column))), bool)
 
-    def looks_numeric(self, column: str) -> NDArray[np.bool_]:
-        """Which cells are numbers under either decimal mark."""
-        return self.text(column).str.fullmatch(f"(?:{'|'.join(_NUMBER.values())})").to_numpy(bool)
+    def numbers(self, column: str, gaps: bool = False) -> NDArray[np.float64]:
+        """A column of finite numbers; true and false are 1 and 0. `gaps` lets missing values (NaN) and `inf` pass."""
+        cells = self.cells(column)
+        values = self._parse(column) if cells.dtype == TEXT else cells.astype(np.float64)
+        if gaps:
+            self.refuse_unread(values, column, "expected a number")
+        else:
+            self.refuse(~np.isfinite(values), column, "expected a finite number")
+        return values
+
+    def refuse_unread(self, values: NDArray[np.float64], column: str, cause: str) -> None:
+        """Refuse a cell that was read as NaN, unless it stands for a missing value."""
+        unread = self.only(np.isnan(values))
+        unread.refuse(~unread.matches(column, NO_NUMBER), column, cause)
 
     def refuse(self, bad: NDArray[np.bool_], column: str, cause: str) -> None:
         """Raise an error that names the first cell marked `bad`, if there is one."""
         if bad.any():
-            name, at = self.find(column), int(bad.argmax())
-            cell = self.text(name).iloc[at]
-            found = repr(cell[:60]) if cell else "no value"
-            raise InputError(f"{self.path}, row {self.cells.index[at]}, column '{name}': found {found}; {cause}")
+            at = int(bad.argmax())
+            found = repr(cell[:60]) if (cell := self.text(column)[at]) else "no value"
+            raise InputError(f"{self.path}, row {self.rows[at]}, column '{self.find(column)}': found {found}; {cause}")
+
+    def summaries(self) -> NDArray[np.bool_]:
+        """Which rows close the table with a total or a mean. A word that other rows begin with too is data."""
+        first, end = self.columns[0], len(self.rows)
+        while end and _SUMMARY.fullmatch(str(first[end - 1])) and (first == first[end - 1]).sum() == 1:
+            end -= 1
+        return np.arange(len(self.rows)) >= end
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        """The table with just these rows."""
+        return self if kept.all() else replace(self, columns=[c[kept] for c in self.columns], rows=self.rows[kept])
 
     def _parse(self, column: str) -> NDArray[np.float64]:
-        import pyarrow as pa
-
-        if self.decimal == ".":
-            with suppress(pa.ArrowException):  # A clean column needs none of the work below.
-                return np.asarray(pa.array(self.cells[self.find(column)]).cast("float64"))
-        cells = self.text(column)
-        if not cells.str.fullmatch(r"-?\d+").all():
-            cells = cells.str.replace("\N{MINUS SIGN}", "-").str.lower().replace({"true": "1", "false": "0"})
-            mark = self.decimal or _decimal_mark(cells) or self._file_mark
-            if mark is None:
-                doubtful = cells.str.fullmatch(r"[-+]?\d+[.,]\d{3}" if self.separator == ";" else r"[-+]?\d+,\d{3}")
-                cause = "nothing in the file tells a decimal mark from a thousands mark. Set 'decimal' to '.' or ','"
-                self.refuse(doubtful.to_numpy(bool), column, cause)
-            cells = cells.where(cells.str.fullmatch(_NUMBER[mark or "."]), "nan")
-            cells = cells.str.replace("[. ']" if mark == "," else "[, ']", "", regex=True).str.replace(",", ".")
-        return cells.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+        cells = self.cells(column)
+        mark = self.decimal or _decimal_mark(cells[:100]) or self._settled_mark(column)
+        if not _holding(cells, "_." if mark == "," else "_").any():  # These would be misread, not refused.
+            with suppress(ValueError):  # A clean column needs no look at each cell.
+                return (np.strings.replace(cells, ",", ".") if mark == "," else cells).astype(np.float64)
+        return np.array([_number(cell, mark) for cell in self.text(column)])
 
     @cached_property
     def _file_mark(self) -> str | None:
-        marks = {_decimal_mark(self.text(column)) for column in self.cells} - {None}
+        marks = set(map(_decimal_mark, self.columns)) - {None}
         return marks.pop() if len(marks) == 1 else None
 
+    def _settled_mark(self, column: str) -> str:
+        """What the whole column shows, or else the other columns. Failing that, a point, if it is beyond doubt."""
+        cells = self.cells(column)
+        if mark := (_decimal_mark(cells) or self._file_mark) if _holding(cells, ".,").any() else ".":
+            return mark
+        doubtful = re.compile(r"[-+]?\d+[.,]\d{3}" if self.separator == ";" else r"[-+]?\d+,\d{3}")
+        cause = "nothing in the file tells a decimal mark from a thousands mark. Set 'decimal' to '.' or ','"
+        self.refuse(self.matches(column, doubtful), column, cause)
+        return "."
 
-def read_bytes(path: Path) -> bytes:
-    """A file's content, decompressed if its name ends in .gz, .bz2 or .xz."""
-    with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as file:
-        return file.read()
+
+def _holding(cells: NDArray, signs: str) -> NDArray[np.bool_]:
+    return np.logical_or.reduce([np.strings.find(cells, sign) >= 0 for sign in signs])
 
 
-def read_table(path: Path, required: Sequence[str], decimal: str | None = None, encoding: str = "utf-8-sig") -> Table:
+def _number(cell: str, mark: str) -> float:
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    if not _NUMBER[mark].fullmatch(cell):
+        return _WORDS.get(cell.lower(), math.nan)
+    return float(cell.replace("." if mark == "," else ",", "").replace(" ", "").replace("'", "").replace(",", "."))
+
+
+def _decimal_mark(cells: NDArray) -> str | None:
+    """The majority among the first cells that are numbers under only one of the marks."""
+    marked = cells[_holding(cells, ".,")]
+    fitting = ([mark for mark in ".," if not math.isnan(_number(cell, mark))] for cell in marked)
+    votes = Counter(islice((marks[0] for marks in fitting if len(marks) == 1), 9))
+    return votes.most_common()[0][0] if votes else None
+
+
+def read_table(
+    path: Path, required: Sequence[str], decimal: str | None = None, encoding: str = "utf-8-sig", comments: bool = False
+) -> Table:
     """Read the rows below the header, which is the line that names the `required` columns (one at least)."""
-    import pandas as pd
-
-    text = io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding, errors="backslashreplace")
-    line, separator, width = _find_header(path, list(islice(text, HEADER_WITHIN)), required)
-    text.seek(0)
-    if separator != ";" and not re.search(r'"[^",\n]*\d,\d' if separator == "," else r",\d", text.read()):
-        decimal = decimal or "."
-    text.seek(0)
-    for _ in range(line):
-        text.readline()
-    try:
-        # The spare column takes a separator that ends the data rows but not the header.
-        options = {"skipinitialspace": True, "skip_blank_lines": False, "na_filter": False, "index_col": False}
-        cells = pd.read_csv(text, sep=separator, names=range(width + 1), dtype="string[pyarrow]", **options)
-    except pd.errors.ParserError as error:
-        if long := re.search(r"in line (\d+), saw (\d+)", str(error)):
-            message = f"{path}, row {line + int(long[1])}: found {long[2]} cells, but the header has {width}"
-            raise InputError(message) from None
-        raise InputError(f"{path} has a quotation mark that is never closed, or is not delimited text") from error
-    return Table(path, _named(path, cells, line + 1), separator, decimal)
+    opening, lines = _lines(path, encoding, comments)
+    start, separator, header = _find_header(path, opening, required)
+    records = _records(islice(lines, start, None), separator)
+    next(records)
+    table = _table(path, header, records, start + 2, separator, decimal)
+    for place, (name, cells) in enumerate(zip(header, table.columns, strict=True)):
+        # A first column without a name holds the row labels that pandas and R write.
+        if place and not name and (filled := table.rows[cells != ""]).size:
+            raise InputError(f"{path}, row {filled[0]}: a cell has no column name above it")
+    named = [place for place, name in enumerate(header) if name]
+    return replace(table, names=[header[place] for place in named], columns=[table.columns[place] for place in named])
 
 
-def _named(path: Path, cells: "pd.DataFrame", header_row: int) -> "pd.DataFrame":
-    """Trim the cells, take the names from the first row, and drop what is blank."""
-    import pandas as pd
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    columns, used = {}, np.zeros(len(cells) - 1, dtype=bool)
-    for place, (_, column) in enumerate(cells.items()):
-        trimmed = pc.utf8_trim_whitespace(pa.array(column.array))
-        name, filled = trimmed[0].as_py(), np.asarray(pc.binary_length(trimmed[1:])) > 0
-        if name in columns:
-            raise InputError(f"{path}: the column '{name}' appears twice")
-        if name:
-            columns[name] = trimmed[1:]
-            used |= filled
-        elif place and filled.any():  # A first column without a name holds the row labels that pandas and R write.
-            raise InputError(f"{path}, row {header_row + 1 + filled.argmax()}: a cell has no column name above it")
-    if not used.any():
-        raise InputError(f"{path} has no rows below its header")
-    named = pa.table(columns).filter(used).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
-    return named.set_axis(header_row + 1 + np.flatnonzero(used))
+def read_unnamed(path: Path, width: int, numeric: Sequence[str], expected: str, decimal: str | None = None) -> Table:
+    """Read `width` columns, named from '1', of which those in `numeric` hold numbers. Text above them is skipped."""
+    opening, lines = _lines(path, "utf-8-sig", comments=True)
+    is_number = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?").fullmatch
+    for separator in (sign for sign in _SEPARATORS if width == 1 or sign in "".join(opening)):
+        start = None
+        for number, line in enumerate(opening):
+            cells = _first_record([line], separator)
+            # A title may hold numbers between its words, but does not begin with one.
+            if start is None and any(map(is_number, cells[:1] if separator == " " else cells)):
+                start = number
+            if start is not None and len(cells) == width and all(is_number(cells[int(name) - 1]) for name in numeric):
+                names, records = [str(n + 1) for n in range(width)], _records(islice(lines, start, None), separator)
+                return _table(path, names, records, start + 1, separator, decimal)
+    raise InputError(f"{path}: expected lines of {expected}")
 
 
-def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, int]:
-    """The header's line from 0, separator and width. It names the most `required` columns, then the most columns."""
-    if not "".join(lines).strip():
+def _lines(path: Path, encoding: str, comments: bool) -> tuple[list[str], Iterator[str]]:
+    """The lines in which to look for the table's start, and all lines. With `comments`, those after '# ' are blank."""
+
+    def every() -> Iterator[str]:
+        with open_file(path, "rt", encoding=encoding, errors="backslashreplace") as file:
+            yield from ("\n" if line.startswith("# ") else line for line in file) if comments else file
+
+    opening = list(islice(lines := every(), HEADER_WITHIN))
+    if not "".join(opening).strip():
         raise InputError(f"{path} is empty")
-    if "\0" in lines[0]:
+    if "\0" in opening[0]:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'")
+    return opening, chain(opening, lines)
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """Each row's cells. The last row is empty, unless a quotation mark is never closed."""
+    if separator == " ":
+        lines = (line.replace("\t", " ") for line in lines)
+    return csv.reader(chain(lines, "\n"), delimiter=separator, skipinitialspace=True)
+
+
+def _first_record(lines: list[str], separator: str) -> list[str]:
+    """Its trimmed cells, without the empty ones at its end."""
+    with suppress(csv.Error):
+        return _trimmed(next(_records(lines, separator)))
+    return []
+
+
+def _trimmed(record: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in record]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _table(
+    path: Path, names: list[str], records: Iterator[list[str]], first: int, separator: str, decimal: str | None
+) -> Table:
+    """The records from row `first` on, without the blank ones."""
+    width, blocks, row, closed = len(names), [], first, False
+    try:
+        while block := list(islice(records, _BLOCK)):
+            for number, record in enumerate(block, row) if max(map(len, block)) > width else ():
+                if (found := len(_trimmed(record))) > width:
+                    raise InputError(f"{path}, row {number}: found {found} cells, but the table has {width} columns")
+            columns = islice(zip_longest(names, *block, fillvalue=""), width)  # The names pad a block of short rows.
+            cells = list(map(str.strip, chain.from_iterable(columns)))
+            blocks.append(np.array(cells, TEXT).reshape(width, -1)[:, 1:])
+            row, closed = row + len(block), not block[-1]
+    except csv.Error:
+        closed = False
+    if not closed:
+        raise InputError(f"{path} has a quotation mark that is never closed, or is not delimited text")
+    grid = np.concatenate(blocks, axis=1)
+    if not (filled := (grid != "").any(axis=0)).any():
+        raise InputError(f"{path} has no rows below its header")
+    if separator != ";" and not _holding(grid, ",").any():
+        decimal = decimal or "."
+    return Table(path, names, list(grid), np.arange(first, row), separator, decimal).only(filled)
+
+
+def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The header's line from 0, separator and cells. It names the most `required` columns, then the most columns."""
     wanted = set(map(_folded, required))
-    readings = []
     likely = [number for number, line in enumerate(map(_folded, lines)) if all(name in line for name in wanted)]
-    for number, separator in product(likely or range(len(lines)), ",;\t|"):
-        try:
-            cells = next(csv.reader(lines[number:], delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            continue
-        words = [cell for cell in cells if re.search(r"[^\W\d]", cell)]
-        found = wanted & set(map(_folded, cells))
-        readings.append(((len(found), len(words), -number), number, separator, cells))
-    _, number, separator, cells = max(readings, key=lambda reading: reading[0], default=((), 0, ",", []))
+
+    def merit(reading: tuple[int, str, list[str]]) -> tuple[int, ...]:
+        _, separator, cells = reading
+        words = sum(bool(re.search(r"[^\W\d]", cell)) for cell in cells)
+        # Spaces split any title into many words, so they come last, and there the fewest words win.
+        return len(wanted & set(map(_folded, cells))), *((0, -words) if separator == " " else (1, words))
+
+    candidates = product(likely or range(len(lines)), _SEPARATORS)
+    best = max(((number, sign, _first_record(lines[number:], sign)) for number, sign in candidates), key=merit)
     for column in required:
-        if _folded(column) not in map(_folded, cells):
-            raise InputError(f"{path}: {unknown('column', column, [cell.strip()[:40] for cell in cells[:50]])}")
-    return number, separator, len(cells)
+        if _folded(column) not in map(_folded, best[2]):
+            raise _no_column(path, column, best[2])
+    return best
 
 
-def _decimal_mark(cells: "pd.Series") -> str | None:
-    """The mark under which more cells are numbers, if either."""
-    point, comma = (cells.str.fullmatch(_NUMBER[mark]).sum() for mark in ".,")
-    return None if point == comma else "." if point > comma else ","
+def _no_column(path: Path, column: str, names: list[str]) -> InputError:
+    return InputError(f"{path}: {unknown('column', column, [name[:40] for name in names[:50]])}")
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())

@@ -38,6 +38,28 @@ def test_per_client_forms_keep_their_order_and_empty_clients(load):
     assert instance.test.x[instance.test.rows].tolist() == [[6, 7]]
 
 
+def test_a_function_may_yield_its_clients(load):
+    def clients():
+        yield X[:3], Y[:3]
+        yield Subset(WHOLE, [3])
+
+    for data in (clients, lambda: {"train": clients(), "test": clients()}):
+        instance = load(data)
+        assert (instance.samples.tolist(), instance.train.x.tolist()) == ([3, 1], X.tolist())
+    assert instance.test.x.tolist() == X.tolist()
+    with pytest.raises(ValidationError, match="read only once"):
+        Problem(data=clients())
+
+
+def test_which_sources_give_each_seed_its_own_arrays():
+    shared = ["digits", lambda: (X, Y), lambda clients: [(X, Y)] * clients]
+    own = ["synthetic", {"kind": "digits", "standardize": True}, lambda seed: (X + seed, Y)]
+    for data in shared + own:
+        problem = Problem(data=data)
+        first, second = (problem.instance(2, seed).train.x for seed in (0, 1))
+        assert problem.data.per_seed == (data in own) == (first is not second)
+
+
 def test_tokens_keep_their_numbers(load):
     text = np.array([[5, 2, 9, 2], [2, 9, 5, 7]], dtype=np.int32)
     instance = load(

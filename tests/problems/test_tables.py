@@ -77,13 +77,15 @@ def test_parquet(load, refused, csv, tmp_path, kind):
         ("45", "1e999", "row 5, column 'age'"),
         ("-0.25", "about 3", "row 5, column 'income': found 'about 3'"),
         ("-0.25", '"0,25"', "row 5, column 'income': found '0,25'"),
-        ("-0.25", "0,25", "row 5: a cell has no column name"),
-        ("45,-0.25", "4,5,0,25", "row 5: found 6 cells, but the header has 4"),
+        ("-0.25", "0,25", "row 5: found 5 cells, but the table has 4"),
+        ("45,-0.25", "4,5,0,25", "row 5: found 6 cells, but the table has 4"),
         (",-0.25,no", "", "row 5, column 'income': found no value"),
         ("25,no", "25,#N/A", "row 5, column 'label': found '#N/A'"),
         ("25,no", "25,No", "row 6, column 'label': found 'no'; another row has 'No'"),
         ("Málaga", '"Málaga', "quotation mark"),
         ("Oslo,22", "Total,22", "row 6, column 'site'.*row of totals"),
+        ("income", "", "row 4: a cell has no column name"),
+        ("45", "4_5", "row 5, column 'age': found '4_5'"),
         ("income", "age", "'age' appears twice"),
         ("label", "labels", "unknown column 'label'. Did you mean 'labels'"),
     ],
@@ -128,4 +130,4 @@ def test_label_spellings(load, refused, csv):
 
 def test_cells_that_stand_for_missing(csv):
     table = read_table(csv("Rate,t\n1.5,0\n-,1\n")["path"], ["rate"])
-    np.testing.assert_array_equal(table.numbers("rate", missing=["-"]), [1.5, np.nan])
+    np.testing.assert_array_equal(table.numbers("rate", gaps=True), [1.5, np.nan])

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import Table, read_table
+from fedsim_des.core.tabular import NO_NAME, NUMBER, TEXT, Table, read_table
 from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
 from fedsim_des.problems.sources.base import Stored
 
@@ -62,7 +62,7 @@ class Tabular(Stored):
 
     def _features(self, table: Table) -> list[str]:
         others = {table.find(name) for name in (*self.label, *self.ignore, *filter(None, [self.client]))}
-        features = [table.find(name) for name in self.features or table.cells]
+        features = [table.find(name) for name in self.features or table.names]
         if self.features and (both := [name for name in features if name in map(table.find, self.label)]):
             raise InputError(f"'{both[0]}' is the label, so it cannot be a feature", ("features",))
         features = [name for name in features if name not in others]
@@ -71,21 +71,19 @@ class Tabular(Stored):
         return features
 
     def _inputs(self, table: Table, features: list[str]) -> NDArray:
-        first = table.cells.columns[0]
-        cells = table.text(first)
-        totals = cells.str.fullmatch(r"(?i)(grand )?(total|sum|average|mean)s?:?") & ~cells.duplicated(keep=False)
-        table.refuse(totals.to_numpy(bool) & (cells.index == cells.index[-1]), first, "remove this row of totals")
-        x = np.empty((len(features), len(table.cells)))
+        table.refuse(table.summaries(), table.names[0], "remove this row of totals")
+        x = np.empty((len(features), len(table.rows)))
         for place, name in enumerate(features):
             try:
                 x[place] = table.numbers(name)
             except InputError as error:
-                hint = "" if table.looks_numeric(name).any() else ". If this column is no feature, list it in 'ignore'"
+                numeric = table.matches(name, NUMBER).any()
+                hint = "" if numeric else ". If this column is no feature, list it in 'ignore'"
                 raise InputError(f"{error}{hint}") from None
         return x.T
 
     def _labels(self, tables: list[Table]) -> list[NDArray]:
-        numeric = tables[0].looks_numeric(self.label[0]).mean()
+        numeric = tables[0].matches(self.label[0], NUMBER).mean()
         # A few words among numbers are mistakes, unless the user says that these are classes.
         if len(self.label) == 1 and (numeric < 1 if self.task == "classification" else numeric <= 0.5):
             return self._names(tables, self.label[0])
@@ -97,15 +95,14 @@ class Tabular(Stored):
         spelling: dict[str, str] = {}
         names = []
         for table in tables:
+            table.refuse(table.matches(column, NO_NAME), column, "every row needs one")
             cells = table.text(column)
-            absent = cells.str.fullmatch(r"(?i)(|nan|#?n/a|#[a-z/0]+[!?])")
-            table.refuse(absent.to_numpy(bool), column, "every row needs one")
-            codes, distinct = cells.factorize()
-            merged = np.array([spelling.setdefault(_plain_spelling(name), name) for name in distinct])
-            if self.merge_spellings is None and (differs := (merged != np.array(distinct, dtype=str))[codes]).any():
-                other = merged[codes[differs.argmax()]]
-                table.refuse(differs, column, f"another row has '{other}'. Set 'merge_spellings' to true or false")
-            names.append((merged if self.merge_spellings else np.array(distinct, dtype=str))[codes])
+            merged = {name: spelling.setdefault(_plain_spelling(name), name) for name in dict.fromkeys(cells)}
+            for name, other in merged.items() if self.merge_spellings is None else ():
+                if name != other:
+                    cause = f"another row has '{other}'. Set 'merge_spellings' to true or false"
+                    table.refuse(np.array(cells) == name, column, cause)
+            names.append(np.array([merged[name] for name in cells] if self.merge_spellings else cells))
         return names
 
 
@@ -144,14 +141,23 @@ class Csv(Tabular, kind="csv"):
 
 
 def _read_parquet(path: Path) -> Table:
-    from pyarrow import parquet, types
+    from pyarrow import parquet
 
     table = parquet.read_table(path)
-    cells = table.to_pandas(ignore_metadata=True)
-    for column in table.schema:
-        if types.is_nested(column.type) or "binary" in str(column.type):
-            cells[column.name] = f"<{column.type}>"  # Such a column can be ignored, and names its type if it is used.
-    if cells.empty:
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    if not table.num_rows or not names:
         raise InputError(f"{path} has no rows")
-    cells.index += 1
-    return Table(path, cells.loc[:, ~cells.columns.str.startswith("__index_level_")], decimal=".")
+    columns = [_parquet_cells(table[name]) for name in names]
+    return Table(path, names, columns, np.arange(table.num_rows) + 1, decimal=".")
+
+
+def _parquet_cells(column: Any) -> NDArray:
+    from pyarrow import types
+
+    if types.is_nested(column.type) or "binary" in str(column.type):
+        # Such a column can be ignored, and names its type if it is used.
+        return np.full(len(column), f"<{column.type}>", TEXT)
+    cells = column.to_numpy()
+    if cells.dtype.kind in "biuf":
+        return cells
+    return np.array(["" if cell is None else str(cell).strip() for cell in column.to_pylist()], TEXT)

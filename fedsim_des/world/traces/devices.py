@@ -9,7 +9,7 @@ import numpy as np
 from fedsim_des.world.distributions import Distribution, Drawn
 from fedsim_des.world.draws import Site, fold, uniform
 from fedsim_des.world.traces.files import LeftOut, Reader, Unit, in_id_order, numbers, one, read_devices
-from fedsim_des.world.traces.text import read_columns
+from fedsim_des.world.traces.text import TextReader, rows_by_client
 
 _FORWARD_PASSES = 3
 _KILOBIT = 1024 / 8
@@ -50,7 +50,7 @@ class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
         return devices
 
 
-class JobTimes(Reader[dict[str, list[float]]], Distribution, kind="job_times"):
+class JobTimes(TextReader[dict[str, list[float]]], Distribution, kind="job_times"):
     """A CSV of measured jobs. Its clients are dealt out, and each job replays one of its client's rows."""
 
     used_after_reading = ("per",)
@@ -90,14 +90,10 @@ class JobTimes(Reader[dict[str, list[float]]], Distribution, kind="job_times"):
 
     def _read(self, path: Path, left_out: LeftOut) -> dict[str, list[float]]:
         who = self.client_column or "client"
-        columns = read_columns(path, [self.column, *([who] if self.client_column else [])], ["client"])
-        values = columns[self.column].numbers() * one(self.unit)
-        clients = np.array(columns[who].cells if who in columns else ["all"] * len(values), object)
-        rows = left_out.keep(np.arange(len(values)), np.isfinite(values) & (clients != ""), "with a missing value")
-        rows = left_out.keep(rows, values[rows] > 0 if self.dimension == "B/s" else values[rows] >= 0, "out of range")
-        if not len(rows):
-            raise ValueError("it has no usable record")
-        measured: dict[str, list[float]] = {}
-        for client, value in zip(clients[rows], values[rows].tolist(), strict=True):
-            measured.setdefault(client, []).append(value)
-        return measured
+        table = self._named(path, [self.column, *([who] if self.client_column else [])])
+        values = table.numbers(self.column, gaps=True) * one(self.unit)
+        impossible = values <= 0 if self.dimension == "B/s" else values < 0
+        values, table = left_out.keep(values, ~impossible, "out of range"), table.only(~impossible)
+        clients = table.text(who) if table.has(who) else ["all"] * len(values)
+        rows = rows_by_client(clients, np.isfinite(values), left_out)
+        return {client: values[own].tolist() for client, own in rows.items()}

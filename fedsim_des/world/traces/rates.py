@@ -12,8 +12,8 @@ from fedsim_des.core.units import NS, Duration, parse_quantity, ticks
 from fedsim_des.world.curves import Shifted, Table, to_ticks
 from fedsim_des.world.draws import Site
 from fedsim_des.world.profiles import Curves, Per, Profile, Span
-from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Reader, Unit, one
-from fedsim_des.world.traces.text import read_columns, read_numbers
+from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, one
+from fedsim_des.world.traces.text import TextReader, seconds
 
 PACKET = 1500
 MOST_STEPS = 10_000_000
@@ -26,7 +26,7 @@ def _offset(value: object) -> object:
     return None if value == "random" else value
 
 
-class Trace(Reader[Table], Profile, kind="trace"):
+class Trace(TextReader[Table], Profile, kind="trace"):
     """Measured rates. The files are dealt to the clients, and each loops."""
 
     used_after_reading = ("base", "per", "offset")
@@ -52,7 +52,7 @@ class Trace(Reader[Table], Profile, kind="trace"):
 
     @model_validator(mode="after")
     def _fits_format(self) -> Self:
-        refused = [] if self._named else ["column", "time_column", "date_format"]
+        refused = [] if self._has_header else ["column", "time_column", "date_format"]
         if self.format in ("hsdpa", "belgium", "mahimahi"):
             refused += ["unit", "time_unit"]
         for key in refused:
@@ -67,11 +67,11 @@ class Trace(Reader[Table], Profile, kind="trace"):
         return self
 
     @property
-    def _named(self) -> bool:
+    def _has_header(self) -> bool:
         return self.format in ("csv", "ireland")
 
     def _unit(self) -> str:
-        if self._named:
+        if self._has_header:
             return self.unit or ("kbit/s" if (self.column or _IRISH_RATE).lower() == _IRISH_RATE.lower() else "factor")
         return self.unit or ("Mbit/s" if self.format in ("two_column", "fcc") else "B/s")
 
@@ -104,9 +104,10 @@ class Trace(Reader[Table], Profile, kind="trace"):
 
     def _read(self, path: Path, left_out: LeftOut) -> Table:
         if self.format in ("hsdpa", "belgium"):
-            edges, values = _byte_counts(path, left_out)
+            rows = self._numbers(path, 6, ("5", "6"), "six columns, the last two being bytes and milliseconds")
+            edges, values = _byte_counts(rows, left_out)
         elif self.format == "mahimahi":
-            edges, values = _packets(path, left_out)
+            edges, values = _packets(self._numbers(path, 1, ("1",), "one whole number of milliseconds"), left_out)
         else:
             edges, values = _samples(self._times_and_values(path), left_out)
         if not 1 / NS <= edges[-1] <= 30 * YEAR:
@@ -116,13 +117,12 @@ class Trace(Reader[Table], Profile, kind="trace"):
         return Table(to_ticks(edges[:-1]), values * one(self._unit()), ticks(edges[-1]))
 
     def _times_and_values(self, path: Path) -> np.ndarray:
-        if not self._named:
-            return read_numbers(path, 2, (0, 1), "a time and a rate") * (self._tick(), 1)
+        if not self._has_header:
+            return self._numbers(path, 2, ("1", "2"), "a time and a rate") * (self._tick(), 1)
         time, value = self.time_column or "Timestamp", self.column or _IRISH_RATE
-        columns = read_columns(path, (time, value))
-        return np.column_stack(
-            [columns[time].times(self.date_format, self._tick() if self.time_unit else None), columns[value].numbers()]
-        )
+        table = self._named(path, (time, value))
+        times = seconds(table, time, self.date_format, self._tick() if self.time_unit else None)
+        return np.column_stack([times, table.numbers(value, gaps=True)])
 
 
 def _usable(rows: np.ndarray, possible: np.ndarray, left_out: LeftOut) -> np.ndarray:
@@ -133,15 +133,13 @@ def _usable(rows: np.ndarray, possible: np.ndarray, left_out: LeftOut) -> np.nda
     return rows
 
 
-def _byte_counts(path: Path, left_out: LeftOut) -> Log:
-    rows = read_numbers(path, 6, (4, 5), "six columns, the last two being bytes and milliseconds")
+def _byte_counts(rows: np.ndarray, left_out: LeftOut) -> Log:
     moved, milliseconds = _usable(rows, (rows[:, 0] >= 0) & (rows[:, 1] > 0), left_out).T
     return np.append(0, np.cumsum(milliseconds)) / 1000, moved / milliseconds * 1000
 
 
-def _packets(path: Path, left_out: LeftOut) -> Log:
+def _packets(rows: np.ndarray, left_out: LeftOut) -> Log:
     """A packet stamped t crosses during the millisecond that ends at t, and the last stamp is the period."""
-    rows = read_numbers(path, 1, (0,), "one whole number of milliseconds")
     stamps = _usable(rows, rows[:, 0] >= 0, left_out)[:, 0]
     if (stamps % 1).any() or not stamps.max():
         raise ValueError("expected whole numbers of milliseconds, the last of them above 0")

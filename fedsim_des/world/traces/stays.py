@@ -9,20 +9,21 @@ from pydantic import model_validator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
+from fedsim_des.core.tabular import Table
 from fedsim_des.core.units import NS, Duration, ticks
 from fedsim_des.world.availability import Availability
 from fedsim_des.world.curves import NEVER, to_ticks
 from fedsim_des.world.draws import Site
 from fedsim_des.world.presence import Calendars, Presence, Scheduled
 from fedsim_des.world.profiles import Span
-from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Reader, in_id_order, numbers, read_devices
-from fedsim_des.world.traces.text import read_columns
+from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, in_id_order, numbers, read_devices
+from fedsim_des.world.traces.text import TextReader, rows_by_client
 
 Device = tuple[np.ndarray, float | None]
 """A device's stays online, as rows of start and end in seconds, and its own period if it has one."""
 
 
-class TraceAvailability(Reader[list[Device]], Availability, kind="trace"):
+class TraceAvailability(TextReader[list[Device]], Availability, kind="trace"):
     """Measured stays online. The devices are dealt to the clients, and keep their common clock."""
 
     used_after_reading = ("offset", "merge_gaps", "period")
@@ -60,7 +61,7 @@ class TraceAvailability(Reader[list[Device]], Availability, kind="trace"):
 
     def _read(self, path: Path, left_out: LeftOut) -> list[Device]:
         if self.format == "csv":
-            devices = _from_csv(path, left_out)
+            devices = _from_csv(self._named(path, ("start", "end", "client")), left_out)
         elif self.format == "fedscale":
             devices = [_from_fedscale(name, record, left_out) for name, record in read_devices(path).items()]
         else:
@@ -81,15 +82,9 @@ def _from_fedscale(name: Any, record: Any, left_out: LeftOut) -> Device:
     return np.column_stack([starts[: len(ends)], ends[: len(starts)]]), period
 
 
-def _from_csv(path: Path, left_out: LeftOut) -> list[Device]:
-    columns = read_columns(path, ("client", "start", "end"))
-    stays = np.column_stack([columns["start"].numbers(), columns["end"].numbers()])
-    rows: dict[str, list[int]] = {}
-    for row, client in enumerate(columns["client"].cells):
-        rows.setdefault("" if np.isnan(stays[row]).any() else client, []).append(row)
-    left_out["with a missing value"] += len(rows.pop("", ()))
-    if not rows:
-        raise ValueError("it has no usable record")
+def _from_csv(table: Table, left_out: LeftOut) -> list[Device]:
+    stays = np.column_stack([table.numbers(column, gaps=True) for column in ("start", "end")])
+    rows = rows_by_client(table.text("client"), ~np.isnan(stays).any(axis=1), left_out)
     return [(stays[own], None) for own in in_id_order(rows).values()]
 
 
