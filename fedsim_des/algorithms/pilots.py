@@ -13,9 +13,10 @@ from fedsim_des.federation.federation import Federation, Model
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import RunEnded, Selection
 from fedsim_des.federation.requests import Score
-from fedsim_des.samplers import optimal
-from fedsim_des.samplers.adaptive import Adaptive, Knowledge
+from fedsim_des.samplers import guard, optimal
+from fedsim_des.samplers.adaptive import Adaptive
 from fedsim_des.samplers.draws import Distribution, Floats
+from fedsim_des.samplers.statistical import Knowledge
 
 DEFAULT_ROUNDS = {"charged": 4, "free": 50}
 ROUNDS_WITH_LOSSES = 200
@@ -28,19 +29,21 @@ class Pilot:
 
     state: Any
     model: Model
+    losses: dict[int, float]
+    """By the rounds made."""
     rounds: int = 0
-    losses: dict[int, float] = field(default_factory=dict)
-    overflowed: bool = False
+
+    @property
+    def loss(self) -> float:
+        return self.losses.get(self.rounds, np.inf)
 
     def rounds_to(self, levels: Floats) -> Floats:
         """When it first reached each loss, interpolated between the measurements; NaN if that is not known."""
-        rounds, best = np.array(list(self.losses), float), np.minimum.accumulate(list(self.losses.values()))
+        rounds, losses = np.array(list(self.losses.items())).T
         found = np.full(len(levels), np.nan)
         for index, level in enumerate(levels):
-            if len(best) and best[-1] <= level <= best[0]:
-                after = int(np.argmax(best <= level))
-                around = [after, max(after - 1, 0)]
-                found[index] = np.interp(level, best[around], rounds[around])
+            if after := int(np.argmax(losses <= level)):
+                found[index] = np.interp(level, losses[[after, after - 1]], rounds[[after, after - 1]])
         return found
 
 
@@ -82,7 +85,7 @@ class Piloted(Algorithm):
         if state.inner is None:
             if await self._pilot_round(state, fed):
                 return state
-            best = min(reversed(state.pilots), key=lambda pilot: pilot.losses.get(pilot.rounds, np.inf))
+            best = min(reversed(state.pilots), key=lambda pilot: pilot.loss)
             fed.rewind(best.model, best.rounds)
             self._conclude(state, fed)
             state.inner = best.state
@@ -114,27 +117,26 @@ class Piloted(Algorithm):
             fed.rewind(state.start, 0)
             state.knowledge.piloting = True
             state.knowledge.distribution = Distribution.of(fed, fed.shares if pilots else np.ones(fed.clients))
-            pilots.append(Pilot(await self._begin(state, fed), fed.model))
+            initial = pilots[0].losses[0] if pilots else await self._loss(state, fed)
+            pilots.append(Pilot(await self._begin(state, fed), fed.model, {0: initial}))
         pilot = pilots[-1]
         pilot.state, pilot.rounds = await self.method.step(pilot.state, fed), pilot.rounds + 1
-        pilot.overflowed = not np.isfinite(pilot.state.x).all()
-        state.x = state.start.x if pilot.overflowed and len(pilots) == 1 else pilot.state.x
+        state.x = pilot.state.x
         return True
 
     async def _is_over(self, pilot: Pilot, state: PilotedState, fed: Federation) -> bool:
-        sampler, rounds, free = self.sampler, pilot.rounds, self.sampler.pilots == "free"
-        last = rounds == (
-            sampler.pilot_rounds or (ROUNDS_WITH_LOSSES if sampler.losses else DEFAULT_ROUNDS[sampler.pilots])
-        )
-        pilot.model = fed.model
-        if pilot.overflowed:
-            return True
+        """Take the model that the pilot's last round made, and measure its loss if that is due."""
+        sampler, rounds, pilot.model = self.sampler, pilot.rounds, fed.model
+        most = sampler.pilot_rounds or (ROUNDS_WITH_LOSSES if sampler.losses else DEFAULT_ROUNDS[sampler.pilots])
         # A poll can take as long as a round, so charged pilots have one only when their rounds have doubled.
-        if free or last or rounds.bit_count() == 1:
-            loss = await (self._score(fed) if free else self._poll(state, fed))
-            if np.isfinite(loss):
-                pilot.losses[rounds] = loss
-        return last or (sampler.losses is not None and pilot.losses.get(rounds, np.inf) <= min(sampler.losses))
+        if sampler.pilots == "free" or rounds == most or (rounds > 1 and rounds.bit_count() == 1):
+            pilot.losses[rounds] = await self._loss(state, fed)
+        return rounds == most or (sampler.losses is not None and pilot.loss <= min(sampler.losses))
+
+    async def _loss(self, state: PilotedState, fed: Federation) -> float:
+        """The model's training loss; infinite if it cannot be had."""
+        loss = await (self._score(fed) if self.sampler.pilots == "free" else self._poll(state, fed))
+        return float(loss) if np.isfinite(loss) else np.inf
 
     async def _score(self, fed: Federation) -> float:
         assert fed.instance is not None
@@ -153,13 +155,11 @@ class Piloted(Algorithm):
 
     def _conclude(self, state: PilotedState, fed: Federation) -> None:
         knowledge, held = state.knowledge, fed.shares > 0
-        curves = [list(pilot.losses.values()) for pilot in state.pilots if pilot.losses]
-        if len(curves) == 2:
-            lowest, highest = max(map(min, curves)), min(curve[0] for curve in curves)
-            levels = np.array(self.sampler.losses or np.linspace(lowest, highest, 2 * LEVELS)[LEVELS - 1 :: -1])
+        lowest = max((min(pilot.losses.values()) for pilot in state.pilots), default=np.inf)
+        if len(state.pilots) == 2 and lowest < (initial := state.pilots[0].losses[0]) < np.inf:
+            levels = np.array(self.sampler.losses or np.linspace((initial + lowest) / 2, lowest, LEVELS))
             uniform, weighted = (pilot.rounds_to(levels) for pilot in state.pilots)
             each = optimal.estimate_c(fed.shares[held], knowledge.norms.filled()[held], uniform, weighted)
             fed.record("pilots", loss=levels, uniform_rounds=uniform, weighted_rounds=weighted, c=each)
-            if np.isfinite(each).any():
-                knowledge.c = float(each[np.isfinite(each)].mean())
+            knowledge.c = guard.pooled(each, self.sampler.guard)
         knowledge.piloting, knowledge.distribution, state.pilots = False, None, []

@@ -21,6 +21,8 @@ class Setting:
     """The model's own size: its trainable parameters and its buffers."""
     can_lose_jobs: bool
     """Whether the fleet has dropouts or goes offline."""
+    has_power: bool
+    has_price: bool
     has_data: bool
     timing_only: bool
 

@@ -1,6 +1,6 @@
-"""The samplers of Luo et al. (INFOCOM 2022). Their mathematics is in `optimal`, and the pilots in `algorithms`."""
+"""Adaptive client sampling (Luo et al., INFOCOM 2022). See `optimal` for its mathematics, and `algorithms.pilots`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -9,79 +9,18 @@ from pydantic import Field, model_validator
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Descend
 from fedsim_des.federation.federation import Federation
-from fedsim_des.federation.records import Reply, Selection
-from fedsim_des.samplers import optimal
-from fedsim_des.samplers.draws import Distribution, Floats
+from fedsim_des.federation.records import Reply
+from fedsim_des.federation.setting import Setting
+from fedsim_des.samplers import guard, optimal
+from fedsim_des.samplers.draws import Floats
 from fedsim_des.samplers.estimates import Estimate
-from fedsim_des.samplers.guard import guarded, usable_c
-from fedsim_des.samplers.sampler import Sampler
+from fedsim_des.samplers.limits import Limits
+from fedsim_des.samplers.statistical import Columns, Knowledge, Statistical
 
 MEASUREMENTS = 3
 """Outside the pilots and the online form, only a client's first so many jobs count, so q comes to rest."""
-RECORD_GROWTH, RECORDED_CLIENTS = 1.2, 10_000
-"""The `sampling` table takes a new q when the rounds have grown by this factor, for at most so many clients."""
-
-
-@dataclass
-class Knowledge:
-    """What the server has learnt, and the q that it draws from."""
-
-    norms: Estimate
-    times: Estimate
-    distribution: Distribution | None = None
-    piloting: bool = False
-    """While this holds, `distribution` is a pilot's."""
-    c: float = np.nan
-    """The pilots' estimate, if they gave one."""
-    example: Reply | None = None
-    """The first job, from which the oracle learns what a job's size is."""
-    heard: int = 0
-    solved_at: int = 0
-    """The jobs learnt from, in all and when q was last solved."""
-    unrecorded: dict[str, Floats | float] = field(default_factory=dict)
-    record_from: float = 0
-
-
-class Statistical(Sampler, kind="statistical"):
-    """Draws clients in proportion to `p_i G_i`: their data share times the largest gradient norm they have reported.
-
-    A client that has not reported yet gets the mean of the others' norms.
-    """
-
-    needs = ("grad_norm",)
-    default_aggregation = "unbiased"
-
-    replacement: bool = True
-    """Draw independently. Otherwise, systematic sampling gives distinct clients with known inclusion probabilities."""
-
-    def init(self, fed: Federation) -> Knowledge:
-        return Knowledge(Estimate.blank(fed.clients), Estimate.blank(fed.clients))
-
-    def select(self, memory: Knowledge, fed: Federation, count: int) -> Selection:
-        # Solving takes time in proportion to the fleet, so a large fleet waits for more news.
-        due = memory.heard - memory.solved_at > min(memory.solved_at, fed.clients // 20)
-        if memory.distribution is None or (due and not memory.piloting):
-            memory.unrecorded = self.solve(memory, fed, count)
-            memory.distribution = Distribution.of(fed, np.asarray(memory.unrecorded["q"]))
-            memory.solved_at = memory.heard
-        if memory.unrecorded and fed.round >= memory.record_from:
-            kept = np.flatnonzero(fed.shares)
-            kept = kept[:: -(-len(kept) // RECORDED_CLIENTS)]
-            columns = {name: np.broadcast_to(value, fed.clients)[kept] for name, value in memory.unrecorded.items()}
-            fed.record("sampling", client=kept, share=fed.shares[kept], **columns)
-            memory.unrecorded, memory.record_from = {}, RECORD_GROWTH * fed.round + 1
-        return memory.distribution.draw(fed, count, self.replacement)
-
-    def solve(self, memory: Knowledge, fed: Federation, count: int) -> dict[str, Floats | float]:
-        """q, and what it came from, as columns of the `sampling` table."""
-        norms = memory.norms.filled()
-        q = optimal.closed_form(fed.shares * norms)
-        return {"q": q, "job_time": memory.times.filled(), "grad_norm": norms, "c": np.nan, "c_estimate": np.nan}
-
-    def observe(self, memory: Knowledge, reply: Reply) -> None:
-        memory.norms.keep_largest(reply.client, reply.grad_norm)
-        memory.times.average(reply.client, reply.duration)
-        memory.heard += 1
+NEVER = 1e12
+"""Stands in for the endless job of a client whose link or device has a rate of zero."""
 
 
 class Adaptive(Statistical, kind="adaptive"):
@@ -105,6 +44,8 @@ class Adaptive(Statistical, kind="adaptive"):
     """A round's time in the bound: the paper's `sum q_i t_i`, or the expected time of the slowest draw."""
     guard: bool = True
     """Hold c and q to what is safe. Without it, the mean estimate of c is used as it is, or 0 if it is negative."""
+    limits: Limits | None = None
+    """A floor and a cap on q, and the most energy or money that a round may be expected to take."""
     online: bool = False
     """Keep estimating t_i and G_i, forget old values, and solve for q again, for fleets that change."""
     half_life: float = Field(1, gt=0)
@@ -132,45 +73,69 @@ class Adaptive(Statistical, kind="adaptive"):
                 "the pilots of sampler adaptive need synchronous rounds: set `pilot: none`, `c` or `online`"
             )
 
-    def solve(self, memory: Knowledge, fed: Federation, count: int) -> dict[str, Floats | float]:
-        if self.times == "oracle" and memory.example:
-            memory.times = Estimate(fed.oracle.nominal_times(*_job_sizes(fed, memory.example)), np.ones(fed.clients))
-        held, norms, times = fed.shares > 0, memory.norms.filled(), memory.times.filled()
-        importance, q = (fed.shares * norms)[held], np.zeros(fed.clients)
-        c = usable_c(memory.c, importance, self.guard) if self.c is None else self.c
-        if self.objective == "exact":
-            q[held] = optimal.solve_for_slowest(times[held], importance, c, count)
-        else:
-            q[held] = optimal.solve(times[held], importance, c)
-        if self.guard:
-            q[held] = guarded(q[held], times[held], importance, c, count)
+    def check(self, setting: Setting) -> None:
+        if self.limits:
+            self.limits.check(setting)
+
+    def init(self, fed: Federation) -> Knowledge:
+        amounts = self.limits.amounts if self.limits else ()
+        return replace(super().init(fed), amounts={name: Estimate.blank(fed.clients) for name in amounts})
+
+    def patience(self, fed: Federation) -> int:
+        return fed.clients if self.limits else super().patience(fed)
+
+    def solve(self, memory: Knowledge, fed: Federation, count: int) -> Columns:
+        held = fed.shares > 0
+        if self.times == "oracle" and memory.example and not memory.times.weights.any():
+            _ask_oracle(memory, fed, memory.example)
+        norms, times, q = memory.norms.filled(), memory.times.filled(), np.zeros(fed.clients)
+        amounts = {name: estimate.filled() for name, estimate in memory.amounts.items()}
+        importance = (fed.shares * norms)[held]
+        c = guard.usable_c(memory.c, importance, self.guard) if self.c is None else self.c
+        per_job = {name: values[held] * memory.amounts[name].values.any() for name, values in amounts.items()}
+        solver = self.limits.solver(per_job, count) if self.limits else optimal.solve
+        q[held], guarded = self._best(solver, times[held], importance, c, count)
         if self.online:
-            for estimate in (memory.norms, memory.times):
+            for estimate in (memory.norms, memory.times, *memory.amounts.values()):
                 estimate.forget((memory.heard - memory.solved_at) / (self.half_life * held.sum()))
-        return {"q": q, "job_time": times, "grad_norm": norms, "c": c, "c_estimate": memory.c}
+        columns = {"q": q, "job_time": times, "grad_norm": norms, "c": c, "c_estimate": memory.c, "guarded": guarded}
+        return columns | {f"job_{name}": values for name, values in amounts.items()}
+
+    def _best(
+        self, solver: optimal.Solver, times: Floats, importance: Floats, c: float, draws: int
+    ) -> tuple[Floats, bool]:
+        """q, and whether the guard put it in the place of P3's solution."""
+        most = guard.most_variance(importance) if self.guard else np.inf
+        if self.objective == "surrogate":
+            q = solver(times, importance, c, np.inf)
+            if not self.guard or guard.is_safe(q, times, importance, c, draws):
+                return q, False
+        return optimal.solve_for_slowest(times, importance, c, draws, most, solver), self.objective == "surrogate"
 
     def observe(self, memory: Knowledge, reply: Reply) -> None:
         if self._listens(memory, memory.norms, reply):
             (memory.norms.average if self.online else memory.norms.keep_largest)(reply.client, reply.grad_norm)
-            self._time(memory, reply, reply.duration)
+            memory.example = memory.example or reply
+            if self.times == "measured":
+                memory.times.average(reply.client, reply.duration)
+                for name, estimate in memory.amounts.items():
+                    estimate.average(reply.client, getattr(reply.job, name))
 
     def missed(self, memory: Knowledge, reply: Reply) -> None:
-        """The wait for a job that never came is only a lower bound on its time, so it can only raise the estimate."""
-        if self._listens(memory, memory.times, reply) and reply.duration >= memory.times.of(reply.client):
-            self._time(memory, reply, reply.duration)
+        """The wait for a late job is only a lower bound on its time, so it can only raise the estimate."""
+        longer = reply.outcome == "late" and reply.duration > memory.times.values[reply.client]
+        if longer and self.times == "measured" and self._listens(memory, memory.times, reply):
+            memory.times.average(reply.client, reply.duration)
 
     def _listens(self, memory: Knowledge, estimate: Estimate, reply: Reply) -> bool:
-        return self.online or memory.piloting or estimate.weights[reply.client] < MEASUREMENTS
-
-    def _time(self, memory: Knowledge, reply: Reply, seconds: float) -> None:
-        memory.heard += 1
-        if self.times == "measured":
-            memory.times.average(reply.client, seconds)
-        memory.example = memory.example or reply
+        """Count a job, and say whether it is to change the estimates."""
+        listens = self.online or memory.piloting or bool(estimate.weights[reply.client] < MEASUREMENTS)
+        memory.heard, memory.changed = memory.heard + 1, memory.changed or listens
+        return listens
 
 
-def _job_sizes(fed: Federation, example: Reply) -> tuple:
-    """The arguments of `Fleet.nominal_times` for a job like this one on each client."""
+def _ask_oracle(memory: Knowledge, fed: Federation, example: Reply) -> None:
+    """Fill in each client's true mean time, energy and money for a job like this one."""
     work, job = example.work, example.job
     assert isinstance(work, Descend)
     rows, position = np.unique(np.maximum(fed.samples, 1), return_inverse=True)
@@ -179,4 +144,10 @@ def _job_sizes(fed: Federation, example: Reply) -> tuple:
         batches = -(-rows // (work.batch_size or rows))
         steps = batches * (work.steps // batches[position[job.client]])
     passes = np.array([replace(work, steps=count).passes(size) for count, size in zip(steps, rows, strict=True)])
-    return *passes[position].T, job.size_down, job.size_up, fed.setting.payload
+    sizes = *passes[position].T, job.size_down, job.size_up, fed.setting.payload
+
+    def told(name: str) -> Estimate:
+        values = getattr(fed.oracle, f"nominal_{name}")(*sizes)
+        return Estimate(np.minimum(values, NEVER), np.ones(fed.clients))
+
+    memory.times, memory.amounts = told("times"), {name: told(name) for name in memory.amounts}

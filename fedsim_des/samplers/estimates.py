@@ -7,12 +7,12 @@ import numpy as np
 from fedsim_des.samplers.draws import Floats
 
 PRIOR_WEIGHT = 0.01
-"""Below this weight, about seven half-lives after its last measurement, a client fades back into the fleet's mean."""
+"""Below this weight, about seven half-lives after its last measurement, a client fades back into the fleet's median."""
 
 
 @dataclass
 class Estimate:
-    """A value for each client, and how many measurements it rests on. One that has none gets the others' mean."""
+    """A value for each client, and how many measurements it rests on. One that has none gets the others' median."""
 
     values: Floats
     weights: Floats
@@ -39,8 +39,5 @@ class Estimate:
         known = self.values[self.weights > 0]
         if not known.any():
             return np.ones(len(self.values))
-        trust, prior = np.minimum(self.weights / PRIOR_WEIGHT, 1), known.mean()
+        trust, prior = np.minimum(self.weights / PRIOR_WEIGHT, 1), np.median(known[known > 0])
         return np.maximum(trust * self.values + (1 - trust) * prior, 1e-9 * prior)
-
-    def of(self, client: int) -> float:
-        return self.values[client] if self.weights[client] else self.filled()[client]

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from fedsim_des.samplers.draws import Floats
 
-Solver = Callable[[Floats, Floats, float], Floats]
-"""From times, importance and c to the q that solves P3."""
+Solver = Callable[[Floats, Floats, float, float], Floats]
+"""A function with the arguments of `solve`."""
 
 
 def round_time(q: ArrayLike, times: ArrayLike, draws: int = 1) -> float:
@@ -39,26 +39,36 @@ def closed_form(importance: ArrayLike, times: ArrayLike = 1.0) -> Floats:
     return q / q.sum()
 
 
-def solve(times: ArrayLike, importance: ArrayLike, c: float) -> Floats:
+def solve(times: ArrayLike, importance: ArrayLike, c: float, most_variance: float = np.inf) -> Floats:
     """The exact solution of P3: q in proportion to `p_i G_i / sqrt(t_i - v)`.
 
-    With Z(v) the sum of those terms, v is the one root of `v Z(v)^2 = c` in [0, min t).
+    With Z(v) the sum of those terms, v is the one root of `v Z(v)^2 = c` in [0, min t). If S(q) would then exceed
+    `most_variance`, v is lowered until it does not, which solves P3 under that limit.
     """
     from scipy.optimize import brentq
 
     times, importance = checked(times, importance, c)
     least, leader = times.min(), importance[times.argmin()] ** 2
-    lag = times - least
+    lag = times / least - 1
 
     # The unknown is log(1 - v / min t), as v itself can come within rounding of min t.
     def excess(log_gap: float) -> float:
-        return -least * np.expm1(log_gap) * np.sum(importance / np.sqrt(lag + least * np.exp(log_gap))) ** 2 - c
+        return -np.expm1(log_gap) * (importance @ (lag + np.exp(log_gap)) ** -0.5) ** 2 - c
+
+    def surplus(log_gap: float) -> float:
+        roots = np.sqrt(lag + np.exp(log_gap))
+        return (importance @ roots) * (importance @ (1 / roots)) - most_variance
 
     log_gap = brentq(excess, np.log(leader / (leader + c)) - 1, 0) if c else 0
-    return closed_form(importance, lag + least * np.exp(log_gap))
+    if surplus(log_gap) > 0:
+        flat = np.log1p(lag.max()) + 20
+        log_gap = brentq(surplus, log_gap, flat) if surplus(flat) < 0 else flat
+    return closed_form(importance, lag + np.exp(log_gap))
 
 
-def solve_for_slowest(times: ArrayLike, importance: ArrayLike, c: float, draws: int, solver: Solver = solve) -> Floats:
+def solve_for_slowest(
+    times: ArrayLike, importance: ArrayLike, c: float, draws: int, most_variance: float = np.inf, solver: Solver = solve
+) -> Floats:
     """A local minimum of the bound with the exact round time in place of the surrogate.
 
     That time is concave in q, so its tangent lies above it, and solving P3 for the tangent never raises the bound.
@@ -66,15 +76,15 @@ def solve_for_slowest(times: ArrayLike, importance: ArrayLike, c: float, draws: 
     times, importance = checked(times, importance, c)
     order = np.argsort(times)
     rises, tangent = np.diff(times[order], prepend=0), np.empty_like(times)
-    q, best = closed_form(importance), np.inf
+    q, best = solver(np.ones_like(times), importance, 0, most_variance), np.inf
     for _ in range(100):
         below = np.cumsum(q[order]) - q[order]
         tangent[order] = np.cumsum(rises * draws * below ** (draws - 1))
-        tangent += round_time(q, times, draws) - q @ tangent
-        q = solver(np.maximum(tangent, times), importance, c)
-        if (value := bound(q, times, importance, c, draws)) > best * (1 - 1e-6):
+        expected = rises @ (1 - below**draws)
+        if (value := expected * (variance(q, importance) + c)) > best * (1 - 1e-4):
             break
         best = value
+        q = solver(np.maximum(tangent + expected - q @ tangent, times), importance, c, most_variance)
     return q
 
 

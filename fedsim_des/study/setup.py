@@ -102,6 +102,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         parameter_bytes=width,
         model_bytes=model_bytes,
         can_lose_jobs=fleet.can_lose_jobs,
+        has_power=fleet.has_power,
+        has_price=fleet.has_price,
         has_data=problem is not None,
         timing_only=timing_only,
     )
