@@ -25,3 +25,15 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(VENV)/installed-dev: $(VENV)/installed
 	$(INSTALL) --editable '.[dev]'
 	touch $@
+
+.PHONY: benchmark peers
+
+benchmark: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+peers: .venv-pfl/installed .venv-fedjax/installed
+
+.venv-%/installed: benchmarks/requirements/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
