@@ -70,7 +70,7 @@ class Sampled(LocalTraining):
         super().check(setting)
         try:
             self.sampler.check(setting)
-            self.sampler.check_rounds(getattr(self, "cohort", None))
+            self.sampler.check_rounds((self.cohort or 1) if isinstance(self, Synchronous) else None)
         except InputError as error:
             raise InputError(str(error), ("sampler", *error.key)) from None
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from fedsim_des.algorithms.algorithm import Algorithm, State
 from fedsim_des.core.streams import stream
-from fedsim_des.core.work import Loss
 from fedsim_des.federation.budget import Stop
 from fedsim_des.federation.federation import Federation, Model
 from fedsim_des.federation.ledger import Rows
@@ -16,6 +15,7 @@ from fedsim_des.federation.requests import Score
 from fedsim_des.samplers import guard, optimal
 from fedsim_des.samplers.adaptive import Adaptive
 from fedsim_des.samplers.draws import Distribution, Floats
+from fedsim_des.samplers.power_of_choice import poll
 from fedsim_des.samplers.statistical import Knowledge
 
 DEFAULT_ROUNDS = {"charged": 4, "free": 50}
@@ -100,7 +100,9 @@ class Piloted(Algorithm):
     async def _rehearse(self, state: PilotedState, fed: Federation) -> None:
         """Run the pilots on a copy of the federation that has draws of its own, and whose books are thrown away."""
         seed = int(stream(fed.seed, "pilots").integers(2**62))
-        scratch = Federation(replace(fed.setting, stop=Stop()), fed.oracle, fed.instance, fed.model, seed, Rows())
+        scratch = Federation(
+            replace(fed.setting, stop=Stop.model_construct()), fed.oracle, fed.instance, fed.model, seed, Rows()
+        )
         try:
             while await self._pilot_round(state, scratch):
                 scratch.close_round(state.x)
@@ -145,9 +147,17 @@ class Piloted(Algorithm):
 
     async def _poll(self, state: PilotedState, fed: Federation) -> float:
         """Estimate the training loss from one cohort, drawn by data share. Keeping it makes the polls comparable."""
+        method = self.method
         if state.panel is None or not fed.is_available(state.panel.clients).any():
-            state.panel = Distribution.of(fed, fed.shares).draw(fed, self.method.cohort, replacement=False)
-        if state.panel.expected is None or not (replies := await fed.ask(state.panel, Loss(fed.model.x))):
+            state.panel = Distribution.of(fed, fed.shares).draw(fed, method.cohort, replacement=False)
+        # A poll reads no more rows than a job does, and waits no longer.
+        rows = (
+            None
+            if method.local_epochs or method.batch_size == "full"
+            else method.batch_size * (method.local_steps or 1)
+        )
+        deadline = method.deadline.seconds(fed.round, []) if getattr(method, "deadline", None) else None
+        if state.panel.expected is None or not (replies := await poll(fed, state.panel, rows, deadline)):
             return np.nan
         clients = state.panel.clients
         weights = dict(zip(clients.tolist(), fed.shares[clients] / state.panel.expected, strict=True))

@@ -98,8 +98,8 @@ class Adaptive(Statistical, kind="adaptive"):
         if self.online:
             for estimate in (memory.norms, memory.times, *memory.amounts.values()):
                 estimate.forget((memory.heard - memory.solved_at) / (self.half_life * held.sum()))
-        columns = {"q": q, "job_time": times, "grad_norm": norms, "c": c, "c_estimate": memory.c, "guarded": guarded}
-        return columns | {f"job_{name}": values for name, values in amounts.items()}
+        jobs = {f"job_{name}": values for name, values in {"time": times, **amounts}.items()}
+        return {"q": q, **jobs, "grad_norm": norms, "c": c, "c_estimate": memory.c, "guarded": guarded}
 
     def _best(
         self, solver: optimal.Solver, times: Floats, importance: Floats, c: float, draws: int

@@ -36,9 +36,10 @@ def scan(
     times, importance = checked(times, importance, c)
     problem, base = _compiled(len(times), len(limits)), closed_form(importance)
     given = problem.param_dict
-    given["base"].value, given["floor"].value, given["cap"].value = base, floor / base, cap / base
+    given["base"].value = base
+    given["floor"].value, given["cap"].value = np.divide(floor, base), np.divide(cap, base)
     for index, (amounts, most) in enumerate(limits):
-        given[f"limit {index}"].value = base * amounts / most
+        given[f"limit {index}"].value = np.multiply(base / most, amounts)
 
     def at(mean_time: float) -> tuple[float, float, Floats]:
         given["times"].value = base * times / mean_time

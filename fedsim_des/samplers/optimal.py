@@ -80,7 +80,7 @@ def solve_for_slowest(
     for _ in range(100):
         below = np.cumsum(q[order]) - q[order]
         tangent[order] = np.cumsum(rises * draws * below ** (draws - 1))
-        expected = rises @ (1 - below**draws)
+        expected = float(rises @ (1 - below**draws))
         if (value := expected * (variance(q, importance) + c)) > best * (1 - 1e-4):
             break
         best = value

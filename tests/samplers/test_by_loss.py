@@ -64,6 +64,8 @@ def test_power_of_choice_pays_for_its_poll_and_takes_the_worst(simulate, tmp_pat
     results = simulate(scenario)
     assert results.contacts[["clients", "end", "cost"]].to_numpy().tolist() == [[4, 5, 3], [2, 25, 3]]
     assert results.jobs.query("contact == 1")["client"].tolist() == [1, 2]
+    scenario["methods"]["m"]["sampler"] = {"kind": "power_of_choice", "deadline": "1s"}
+    assert simulate(scenario).jobs.query("contact == 1")["client"].tolist() == [0, 1]
     scenario["methods"]["m"]["sampler"] = {"kind": "power_of_choice", "candidates": 1}
     with pytest.raises(InputError, match="as many as the cohort"):
         simulate(scenario)
