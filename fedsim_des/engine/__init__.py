@@ -1,0 +1,1 @@
+"""The gradients: a pure function from many jobs to their replies, over flat parameter vectors."""

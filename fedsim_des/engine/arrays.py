@@ -5,7 +5,8 @@ The rest of the engine uses only what both libraries spell alike, through `xp`, 
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from math import prod
 from typing import Any
 
@@ -16,19 +17,21 @@ from fedsim_des.engine import blas
 
 Array = Any
 """An `ndarray` or a `Tensor`."""
+_torch = cache(lambda: import_module("torch"))
 
 
 class Arrays:
     """NumPy, whose calls cost a fraction of torch's, and whose BLAS is quick on small matrices."""
 
     xp: Any = np
+    device: Any = "cpu"
     on_host = True
     matmul: Any = staticmethod(np.matmul)
     product: Any = staticmethod(blas.product)
     accumulate: Any = staticmethod(blas.accumulate)
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = np.dtype(dtype)
+    def __init__(self, dtype: str, align_from: int = 2**13) -> None:
+        self.dtype, self._align_from = np.dtype(dtype), align_from
         # After a block this large is freed, glibc keeps freed memory, which spares each step its page faults.
         np.empty(30 * 2**20, np.uint8)
         self.ones: Callable[[int], Array] = lru_cache(maxsize=32)(lambda size: self.floats(np.ones((size, 1))))
@@ -41,9 +44,7 @@ class Arrays:
 
     def tensor(self, array: Array) -> Any:
         """The same memory, for torch."""
-        import torch
-
-        return torch.as_tensor(array)
+        return _torch().from_numpy(array)
 
     def from_tensor(self, tensor: Any) -> Array:
         return tensor.numpy()
@@ -66,7 +67,7 @@ class Arrays:
     def aligned(self, *shape: int, like: Array = None) -> Array:
         """Uninitialised memory that starts on a cache line, if it is large enough for that to matter."""
         dtype, size = self.dtype if like is None else like.dtype, prod(shape)
-        if size < 2**13:
+        if size < self._align_from:
             return np.empty(shape, dtype)
         memory = np.empty(size + 64, dtype)
         start = -memory.ctypes.data % 64 // dtype.itemsize
@@ -81,13 +82,13 @@ class Arrays:
     def take(self, data: Array, rows: Array, out: Array = None) -> Array:
         return data.take(rows, 0, out, "clip")
 
-    def accumulates(self, size: int) -> bool:
-        """Whether a matrix of this size is best updated where it lies, by `accumulate`."""
-        return size >= 2**14 and blas.has_small_kernels() and bool(blas.gemm(self.dtype))
+    def accumulates(self) -> bool:
+        """Whether a large matrix is best updated where it lies, by `accumulate`."""
+        return blas.has_small_kernels() and bool(blas.gemm(self.dtype))
 
 
 class Tensors(Arrays):
-    """Torch, for autograd and for accelerators."""
+    """Torch, for accelerators."""
 
     def __init__(self, dtype: str, device: str) -> None:
         import torch
@@ -99,18 +100,18 @@ class Tensors(Arrays):
         self._resident: dict[int, Array] = {}
 
     def put(self, values: NDArray) -> Array:
-        # Always a copy: MKL's last bits depend on the alignment of memory, which only torch's allocator fixes.
         return self.xp.tensor(values, device=self.device)
 
     def get(self, array: Array) -> NDArray:
         return array.cpu().numpy()
 
+    def tensor(self, array: Array) -> Any:
+        return array
+
     def from_tensor(self, tensor: Any) -> Array:
         return tensor
 
     def resident(self, data: NDArray) -> Array:
-        if self.on_host:
-            return self.xp.from_dlpack(data)
         if id(data) not in self._resident:
             self._resident[id(data)] = self.put(data)
             weakref.finalize(data, self._resident.pop, id(data), None)
@@ -130,7 +131,7 @@ class Tensors(Arrays):
         self.xp.index_select(data, 0, rows.reshape(-1), out=out.view(rows.numel(), *data.shape[1:]))
         return out
 
-    def accumulates(self, size: int) -> bool:
+    def accumulates(self) -> bool:
         return False
 
     def matmul(self, a: Array, b: Array, out: Array) -> Array:

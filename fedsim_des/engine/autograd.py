@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedsim_des.core.streams import stream
-from fedsim_des.engine.arrays import Tensors
-from fedsim_des.engine.path import Batch, Path, Stack
+from fedsim_des.engine.arrays import Array, Arrays
+from fedsim_des.engine.draws import job_bits
+from fedsim_des.engine.path import Batch, Path, Stack, spans
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import seeded, trainable, travelling_buffers
@@ -35,14 +35,15 @@ class _Copy(threading.local):
 class Looped(Path):
     """One lane at a time. The module's parameters are views of that lane's vector."""
 
-    def __init__(self, objective: Objective, arrays: Tensors, instance: Instance) -> None:
+    def __init__(self, objective: Objective, arrays: Arrays, instance: Instance) -> None:
         super().__init__(objective, arrays)
-        self.device = arrays.device
-        template = objective.module(instance).to(self.device)
+        template = objective.module(instance).to(arrays.device)
         self.own = _Copy(template)
+        self.layout = torch.contiguous_format
         self.initial_buffers = flat_buffers(template)
         self.shapes = [parameter.shape for parameter in self.own.parameters]
-        self.size = sum(shape.numel() for shape in self.shapes)
+        self.bounds = spans(self.shapes)
+        self.size = self.bounds[-1][1]
         self.loss = objective.sample_losses(instance.task)
         if any(isinstance(layer, _BatchNorm) for layer in template.modules()):
             self.piece = 2**62  # Its statistics are those of the whole batch.
@@ -62,6 +63,14 @@ class Looped(Path):
             self.loss(module.cpu().train()(x), y)
             return not torch.equal(before, torch.get_rng_state()), max(1, (sum(kept) - self.size) // len(x))
 
+    def prefer_channels_last(self, instance: Instance) -> None:
+        """Convolution and pooling are quicker on images in this layout, if the module takes them."""
+        module, (x, _) = copy.deepcopy(self.own.module).cpu(), self.objective.probe(instance)
+        if x.ndim == 4 and not self.random:  # Dropout's mask follows the layout.
+            with suppress(RuntimeError), torch.no_grad():
+                module(x.clone(memory_format=torch.channels_last))
+                self.layout = torch.channels_last
+
     def lanes(self, width: int) -> int:
         return 1
 
@@ -74,7 +83,7 @@ class Looped(Path):
 
     def begin(self, tasks: Sequence[Task]) -> None:
         (task,) = tasks
-        self._load(task.buffers, dropout_seed(task) if self.random else 0)
+        self._load(task.buffers, dropout_seed(task))
 
     def begin_evaluation(self, buffers: NDArray[np.float64] | None) -> None:
         self._load(buffers, 0)
@@ -88,11 +97,11 @@ class Looped(Path):
     def buffers(self) -> NDArray[np.float64] | None:
         return flat_buffers(self.own.module, self.own.names)
 
-    def bind(self, flat: Tensor) -> Stack:
-        parts = flat[0].split([shape.numel() for shape in self.shapes])
-        return Stack(flat, [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)])
+    def bind(self, flat: Array) -> Stack:
+        places = zip(self.bounds, self.shapes, strict=True)
+        return Stack(flat, [self.arrays.tensor(flat[0, start:end].reshape(shape)) for (start, end), shape in places])
 
-    def _forward(self, at: Stack, x: Tensor, train: bool) -> Any:
+    def _forward(self, at: Stack, x: Array, train: bool) -> Any:
         own = self.own
         if own.bound is not at:
             own.bound = at
@@ -101,7 +110,8 @@ class Looped(Path):
         if own.training != train:
             own.training = train
             own.module.train(train)
-        x = (x.flatten(1) if self.objective.model.flat_input else x).clone()  # The module may change it in place.
+        x = self.arrays.tensor(x.reshape(len(x), -1) if self.objective.model.flat_input else x)
+        x = x.clone(memory_format=self.layout)  # A copy, as the module may change its input in place.
         if train and len(x) == 1:
             with _single_sample(own.module):
                 return own.module(x)
@@ -110,39 +120,51 @@ class Looped(Path):
     def add_gradient(
         self, at: Stack, batch: Batch, into: Stack, keep: Any = None, losses: bool = False, train: bool = True
     ) -> Any:
-        x, y, weights, filled = batch.x[0], batch.targets[0], batch.weights[0], batch.filled
-        padding = len(x) - filled
-        if padding:
-            x, y, weights = x[:filled], y[:filled], weights[:filled]
-        found, gradients = weights, []
+        tensor, filled = self.arrays.tensor, batch.filled
+        gradients: Sequence[Tensor] = ()
         if filled:
-            found = self.loss(self._forward(at, x, train), y)
-            gradients = torch.autograd.grad(found, self.own.parameters, weights.to(found.dtype), allow_unused=True)
-        if keep is not None:
-            into.flat.mul_(keep)
-        for part, gradient in zip(into.parts, gradients, strict=False):
-            if gradient is not None:
-                part.add_(gradient)
-        return nn.functional.pad(found.detach(), (0, padding))[None] if losses else None
+            found = self.loss(self._forward(at, batch.x[0, :filled], train), tensor(batch.targets[0, :filled]))
+            gradients = weighted_gradients(found, tensor(batch.weights[0, :filled]), self.own.parameters)
+        add(into, gradients, keep)
+        if not losses:
+            return None
+        padded = self.xp.zeros_like(batch.weights)
+        if filled:
+            padded[0, :filled] = self.arrays.from_tensor(found.detach())
+        return padded
 
     @torch.no_grad()
-    def outputs(self, at: Stack, x: Tensor) -> Any:
+    def outputs(self, at: Stack, x: Array) -> Any:
         return self._forward(at, x[0], train=False)
 
     @torch.no_grad()
-    def losses(self, outputs: Any, y: Tensor) -> Tensor:
-        return self.loss(outputs, y[0])[None]
+    def losses(self, outputs: Any, y: Array) -> Array:
+        return self.arrays.from_tensor(self.loss(outputs, self.arrays.tensor(y[0]))[None])
 
-    def correct(self, outputs: Any, y: Tensor) -> Tensor:
-        return correct(outputs if isinstance(outputs, Tensor) else outputs[0], y[0])[None]
+    def correct(self, outputs: Any, y: Array) -> Array:
+        logits = outputs if isinstance(outputs, Tensor) else outputs[0]
+        return self.arrays.from_tensor(correct(logits, self.arrays.tensor(y[0]))[None])
 
     def as_module_gives(self, outputs: Any, lane: int) -> Any:
         return outputs
 
 
+def weighted_gradients(losses: Tensor, weights: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    total = torch.dot(losses if losses.dtype == weights.dtype else losses.to(weights.dtype), weights)
+    return torch.autograd.grad(total, parameters, materialize_grads=True)
+
+
+def add(into: Stack, gradients: Sequence[Tensor], keep: Array) -> None:
+    flat = into.flat
+    if keep is not None:
+        flat *= keep
+    if gradients:
+        torch._foreach_add_(list(into.parts), list(gradients))
+
+
 def dropout_seed(task: Task) -> int:
     """What torch's generator is seeded with when this job begins."""
-    return int(stream(task.seed, "dropout", task.client, task.number).integers(2**63))
+    return int(job_bits(task, "dropout").random_raw())
 
 
 def flat_buffers(module: nn.Module, names: Sequence[str] | None = None) -> NDArray[np.float64] | None:

@@ -1,6 +1,5 @@
-"""Which rows each job reads at each step, and gathering them for a block of jobs."""
+"""Gathering the rows that a block of jobs reads."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle, repeat
@@ -9,80 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.core.streams import stream
-from fedsim_des.core.work import Descend
 from fedsim_des.engine.arrays import Array
+from fedsim_des.engine.draws import Indices, calls, positions
 from fedsim_des.engine.path import Batch, Path
 from fedsim_des.engine.task import Task
 
-Indices = NDArray[np.int64]
 _PHASE = 64
 """The most steps whose targets and losses are held at once."""
-
-
-class _Draws(threading.local):
-    """Building a generator costs as much as ten small steps, so one counter-based generator is re-keyed instead."""
-
-    def __init__(self) -> None:
-        self.bits = np.random.Philox(0)
-        self.generator = np.random.Generator(self.bits)
-        self.state: dict = {**self.bits.state, "buffer": (0, 0, 0, 0)}
-
-    def of(self, task: Task) -> "_Draws":
-        self.state["state"] = {"counter": (0, 0, task.client, task.number), "key": _key(task.seed)}
-        self.bits.state = self.state
-        return self
-
-
-_draws = _Draws()
-
-
-@lru_cache(maxsize=1024)
-def _key(seed: int) -> list[int]:
-    return stream(seed, "minibatches").bit_generator.random_raw(2).tolist()
-
-
-def calls(task: Task) -> int:
-    """The number of batches that a job reads."""
-    return task.work.steps + task.work.best if isinstance(task.work, Descend) else 1
-
-
-def minibatches(task: Task) -> list[Indices]:
-    """The rows of `instance.train.x` in each batch that this job reads."""
-    rows = task.instance.rows_of(task.client)
-    places, filled = _places([task], [len(rows)])
-    steps = zip(range(calls(task)), cycle(places[:, 0]), cycle(filled[:, 0]))
-    return [rows[own[:size]] for _, own, size in steps]
-
-
-def _places(tasks: Sequence[Task], sizes: list[int]) -> tuple[Indices, Indices]:
-    """Positions among each client's rows (steps or 1, lanes, width), and how many are real (steps or 1, lanes)."""
-    batches = [min(task.work.batch_size or size, size) for task, size in zip(tasks, sizes, strict=True)]
-    steps, width = 1 if batches == sizes else max(1, calls(tasks[0])), max(1, *batches)
-    places = np.zeros((steps, len(tasks), width), np.int64)
-    filled = np.array([batches])
-    ordered = []
-    for lane, (task, size, batch) in enumerate(zip(tasks, sizes, batches, strict=True)):
-        count = calls(task)
-        if batch == size:
-            ordered.append((lane, np.arange(size)))
-        elif getattr(task.work, "epochs", False):
-            per_pass = -(-size // batch)
-            passes = np.zeros((-(-count // per_pass), per_pass * batch), np.int64)
-            passes[:, :size] = _draws.of(task).generator.random((len(passes), size)).argsort(1)
-            ordered.append((lane, passes.reshape(-1, batch)[:count]))
-            filled = filled if len(filled) == steps else filled.repeat(steps, 0)
-            filled[per_pass - 1 :: per_pass, lane] = size - (per_pass - 1) * batch
-        else:
-            bits = _draws.of(task).bits.random_raw((count * batch + 1) // 2).view(np.uint32)
-            places[:count, lane, :batch] = bits[: count * batch].reshape(count, batch)
-    places *= np.repeat(sizes, width).reshape(-1, width)
-    places >>= 32
-    for lane, order in ordered:
-        places[: len(order) if order.ndim == 2 else steps, lane, : order.shape[-1]] = order
-    return places, filled
-
-
+_count = lru_cache(maxsize=64)(np.arange)
 Phase = tuple[int, Array, Iterator[Any]]
 
 
@@ -95,6 +28,8 @@ def batches_for(path: Path, tasks: Sequence[Task]) -> "Batches":
 
 
 class Batches:
+    """The rows of each lane at each step, padded to one width."""
+
     width: int
     filled: Indices
     """(steps or 1, lanes): the rows that are not padding."""
@@ -126,9 +61,6 @@ class Batches:
         raise NotImplementedError
 
 
-_count = lru_cache(maxsize=64)(np.arange)
-
-
 class _Held(Batches):
     """Every step reads all of each client's rows, so they are gathered once."""
 
@@ -136,10 +68,18 @@ class _Held(Batches):
         super().__init__(path, tasks)
         self.width, self.filled = max(1, *sizes), np.array([sizes])
         splits = [task.instance.train for task in tasks]
-        self.x, self.y = self._gather([s.x for s in splits], rows), self._gather([s.y for s in splits], rows)
+        # Seeds often ask the same of one client: then one lane of x serves all.
+        alike = all(
+            s.x is splits[0].x and np.array_equal(own, rows[0]) for s, own in zip(splits[1:], rows[1:], strict=True)
+        )
+        count = 1 if alike else len(rows)
+        self.x = self._gather([split.x for split in splits[:count]], rows[:count])
+        self.y = self._gather([split.y for split in splits], rows)
 
     def _gather(self, sources: list[NDArray], rows: list[Indices]) -> Array:
-        arrays = self.arrays
+        arrays, first = self.arrays, rows[0]
+        if len(rows) == 1 and len(first) and first[-1] - first[0] < len(first) and (first[1:] > first[:-1]).all():
+            return arrays.resident(sources[0])[None, first[0] : first[-1] + 1]
         out = arrays.aligned(len(rows), self.width, *sources[0].shape[1:], like=arrays.resident(sources[0]))
         for lane, source, own in zip(out, sources, rows, strict=True):
             if len(own) < self.width:  # Padding repeats a row, as zeros could be outside the domain of the loss.
@@ -161,10 +101,10 @@ class _Drawn(Batches):
 
     def __init__(self, path: Path, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
         super().__init__(path, tasks)
-        places, self.filled = _places(tasks, sizes)
+        places, self.filled = positions(tasks, sizes)
         self.width = places.shape[2]
         # An empty client reads some row as padding.
-        rows = [own if len(own) else task.instance.train.rows[:1] for own, task in zip(rows, tasks, strict=True)]
+        rows = [own if len(own) else np.zeros(1, np.int64) for own in rows]
         self.x, self.y, self.rows = self._source(tasks, rows, places)
 
     def _source(self, tasks: Sequence[Task], rows: list[Indices], places: Indices) -> tuple[Array, Array, Array]:

@@ -28,26 +28,27 @@ def has_small_kernels() -> bool:
 @lru_cache(maxsize=1024)
 def _tile(rows: int, inner: int, columns: int, dots: bool) -> int:
     """How many rows of the result to compute at a time."""
+    if min(inner, columns) <= 1 or not has_small_kernels():
+        return rows
     most = min(_SMALL // (inner * columns), _SMALL_DOTS // columns if dots else rows)
-    if most >= rows or most < 8 or min(inner, columns) == 1 or not has_small_kernels():
+    if not 8 <= most < rows:
         return rows
     return next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
 
 
 def product(a: NDArray, b: NDArray, out: NDArray) -> NDArray:
     """`out[:] = a @ b`, for stacks of matrices."""
-    _, rows, columns = out.shape
+    rows, columns, inner = out.shape[-2], out.shape[-1], a.shape[-1]
     if columns > _NARROW:
         return product(b.mT, a.mT, out.mT).mT if rows <= _NARROW else np.matmul(a, b, out)
-    inner = a.shape[2]
-    tile = _tile(rows, inner, columns, a.strides[2] == b.strides[1])
+    tile = _tile(rows, inner, columns, a.strides[-1] == b.strides[-2])
     if tile == rows:
         return np.matmul(a, b, out)
     whole = rows - rows % tile
-    tiles = a[:, :whole].reshape(len(a), -1, tile, inner)
-    np.matmul(tiles, b[:, None], out[:, :whole].reshape(len(out), -1, tile, columns))
+    tiles = a[..., :whole, :].reshape(*a.shape[:-2], -1, tile, inner)
+    np.matmul(tiles, b[..., None, :, :], out[..., :whole, :].reshape(*out.shape[:-2], -1, tile, columns))
     if whole < rows:
-        np.matmul(a[:, whole:], b, out[:, whole:])
+        np.matmul(a[..., whole:, :], b, out[..., whole:, :])
     return out
 
 

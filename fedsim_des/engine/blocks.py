@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from fedsim_des.core.work import Descend, Gradient, Work
-from fedsim_des.engine.batches import calls
+from fedsim_des.core.work import Descend, Gradient, Loss, Work
+from fedsim_des.engine.draws import calls
 from fedsim_des.engine.path import Path
 from fedsim_des.engine.task import Task
 
@@ -28,28 +29,30 @@ def blocks(path: Path, tasks: Sequence[Task]) -> Iterator[Block]:
         work, offsets = task.work, task.instance.offsets
         rows = offsets.item(task.client + 1) - offsets.item(task.client)
         groups[_route(work)].append((-min(work.batch_size or rows, rows), -calls(task), index))
-    for group in groups.values():
+    for route, group in groups.items():
+        taking = path.alone() if route is Loss else path
         group.sort()
         start = 0
         while start < len(group):
             width = max(1, -group[start][0])
             narrowest = 0.75 * width - (0 if path.heavy(width) else _FREE_PADDING)
             end = next((i for i in range(start + 1, len(group)) if -group[i][0] < narrowest), len(group))
-            yield from _split(path, sorted(entry[1:] for entry in group[start:end]), width)
+            yield from _split(taking, sorted(entry[1:] for entry in group[start:end]), width)
             start = end
 
 
 def _split(path: Path, jobs: list[tuple[int, int]], width: int) -> Iterator[Block]:
     """Equal blocks of a size that suits the path; an even number of them if they are worth a thread each."""
     most = max(1, min(path.lanes(width), _INDICES // (width * max(1, -jobs[0][0]))))
-    count = -(-len(jobs) // most)
+    count = -(-len(jobs) // most) if len(jobs) >= path.least_lanes else len(jobs)
     if path.heavy(width):
         count = min(count + count % 2, len(jobs))
-    for part in range(count):
-        yield Block([index for _, index in jobs[part * len(jobs) // count : (part + 1) * len(jobs) // count]], width)
+    size, larger = divmod(len(jobs), count)
+    for start, end in pairwise(part * size + min(part, larger) for part in range(count + 1)):
+        yield Block([index for _, index in jobs[start:end]], width)
 
 
 def _route(work: Work) -> Hashable:
     if isinstance(work, Descend):
         return Descend, work.optimizer, work.best, work.statistics
-    return (Gradient, len(work.points), work.statistics) if isinstance(work, Gradient) else None
+    return (Gradient, len(work.points), work.statistics) if isinstance(work, Gradient) else Loss

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.layers import Layer, Parts, Unfusable
+from fedsim_des.engine.thin import is_halving
 from fedsim_des.problems import models
 
 _PER_CHANNEL = ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d", "ReLU", "Tanh", "Sigmoid", "GELU", "LeakyReLU")
@@ -19,15 +20,13 @@ class Convolutions(Layer):
 
     def __init__(self, arrays: Arrays, chain: list[models.Layer], image: tuple[int, ...]) -> None:
         super().__init__(arrays)
-        if len(image) != 3 or any(name != "Conv2d" and name not in _PER_CHANNEL for name, *_ in chain):
+        if any(name != "Conv2d" and name not in _PER_CHANNEL for name, *_ in chain):
             raise Unfusable
         self.image = image
         self.stages = [
             getattr(nn, name)(*rest, **{"device": "meta"} if name == "Conv2d" else {}) for name, *rest in chain
         ]
-        for index in range(1, len(chain)):
-            if chain[index - 1][0] == "ReLU" and chain[index][0] == "MaxPool2d":  # They commute, and this is less work.
-                self.stages[index - 1 : index + 1] = self.stages[index], self.stages[index - 1]
+        self.halving = [stage for stage, layer in zip(self.stages, chain, strict=True) if is_halving(*layer)]
         self.shapes = [tuple(parameter.shape) for stage in self.stages for parameter in stage.parameters()]
         x = torch.zeros(1, *image)
         for stage in self.stages:
@@ -50,7 +49,7 @@ class Convolutions(Layer):
         images = _channels_last(tensor(x).permute(2, 0, 1).reshape(width, -1, *self.image[1:]))
         remaining = iter([weight.requires_grad_(learn) for weight in weights])
         for stage in self.stages:
-            images = self._apply(stage, images, remaining)
+            images = _halved(images) if stage in self.halving and not learn else self._apply(stage, images, remaining)
         features = images.detach().permute(1, 2, 3, 0).contiguous().view(lanes, -1, width)
         return self.arrays.from_tensor(features), (weights, images)
 
@@ -59,6 +58,13 @@ class Convolutions(Layer):
         at_images = _channels_last(tensor(delta).permute(2, 0, 1).reshape(images.shape))
         for part, gradient in zip(out, torch.autograd.grad(images, weights, at_images), strict=False):
             tensor(part).copy_(gradient.view(part.shape))
+
+
+def _halved(images: Tensor) -> Tensor:
+    """2x2 max pooling. Torch's own also finds the positions, and is slow unless the channels fill a vector register."""
+    rows, columns = (side // 2 * 2 for side in images.shape[2:])
+    images = torch.maximum(images[:, :, 0:rows:2], images[:, :, 1:rows:2])
+    return torch.maximum(images[..., 0:columns:2], images[..., 1:columns:2])
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from fedsim_des.engine.batches import batches_for
 from fedsim_des.engine.path import Batch, Path, Stack
 from fedsim_des.engine.task import Task
 
+_PLAIN = (None, SGD.model_validate({}))
+
 
 def losses(path: Path, tasks: Sequence[Task]) -> list[Result]:
     works: list[Any] = [task.work for task in tasks]
@@ -54,6 +56,11 @@ def descents(path: Path, tasks: Sequence[Task]) -> list[Result]:
     return tally.report([Result(x, buffers=path.buffers()) for x in _rows(path, ends)], batches.calls)
 
 
+def is_affine(path: Path, work: Descend) -> bool:
+    """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, which needs no gradient in memory."""
+    return work.optimizer in _PLAIN and not (work.best or path.objective.penalty or "grad_norm" in work.statistics)
+
+
 def _gradient(path: Path, at: Stack, pieces: Iterable[Batch], into: Stack, tally: "_Tally | None") -> None:
     path.regulariser_gradient(at.flat, into.flat)
     for batch in pieces:
@@ -78,14 +85,21 @@ def _rows(path: Path, vectors: Array) -> list[Vector]:
 class _Descent:
     """The iterates of a block. Every array here has a row for each lane that is still working."""
 
+    shift: Array = None
+    prox: Array = None
+    anchor: Array = None
+    keep: Array = None
+    best: Array = None
+    shortest: Array = None
+    velocity: Array
+    variance: Array
+
     def __init__(self, path: Path, works: Sequence[Descend], tally: "_Tally", whole: bool) -> None:
         arrays, first = path.arrays, works[0]
         self.path, self.tally, self.count = path, tally, 0
-        self.optimizer: LocalOptimizer | None = None if first.optimizer == _PLAIN else first.optimizer
+        self.optimizer: LocalOptimizer | None = first.optimizer
         self.y = path.bind(arrays.stack([work.start for work in works]))
         self.lr = arrays.column([work.lr for work in works])
-        self.shift = self.prox = self.anchor = self.keep = self.best = self.shortest = None
-        self.velocity = self.variance = None
         if any(work.shift is not None for work in works):
             self.shift = arrays.stack([np.zeros(path.size) if work.shift is None else work.shift for work in works])
         if any(work.prox for work in works):
@@ -93,11 +107,10 @@ class _Descent:
             self.anchor = arrays.stack([work.start if work.anchor is None else work.anchor for work in works])
         if first.best:
             self.best = self.y.flat + 0
-        self.folded = whole and not (self.optimizer or first.best or tally.wants_norms or path.objective.penalty)
-        """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, which needs no gradient in memory."""
+        self.folded = whole and is_affine(path, first)
         if self.folded:
             self._fold(works)
-        self.bracket = path.bind(arrays.aligned(len(works), path.size)) if not self.folded else self.y
+        self.bracket = self.y if self.folded else path.bind(arrays.aligned(len(works), path.size))
 
     def _fold(self, works: Sequence[Descend]) -> None:
         l2 = self.path.objective.l2
@@ -142,7 +155,7 @@ class _Descent:
     def _keep_best(self, y: Array, length: Array) -> None:
         where, best = self.path.xp.where, self.best
         better = length < self.shortest if self.count > 1 else self.path.xp.ones_like(length, dtype=bool)
-        best[:] = where(better, y, best)  # type: ignore[index]
+        best[:] = where(better, y, best)
         self.shortest = where(better, length, self.shortest) if self.count > 1 else length
 
     def _direction(self, optimizer: LocalOptimizer, y: Array, gradient: Array) -> Array:
@@ -165,9 +178,6 @@ class _Descent:
         return gradient
 
 
-_PLAIN = SGD()
-
-
 class _Tally:
     """The statistics of a block. Each step only appends; the sums are taken once a phase."""
 
@@ -176,7 +186,7 @@ class _Tally:
         self.wants_norms, self.wants_losses = "grad_norm" in wanted, bool(wanted - {"grad_norm"})
         self.pending: list[Array] = []
         self.norms: list[Array] = []
-        self.sums = path.arrays.put(np.zeros((4, lanes))) if wanted else None
+        self.sums: Array = path.arrays.put(np.zeros((4, lanes))) if wanted else None
         """Of samples, losses, squared losses and squared norms."""
 
     def settle(self, real: Array) -> None:

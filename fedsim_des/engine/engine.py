@@ -15,6 +15,7 @@ from fedsim_des.core.work import Descend, Gradient, Loss, Result, Vector
 from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
 from fedsim_des.engine.blocks import Block, blocks
+from fedsim_des.engine.dual import Dual
 from fedsim_des.engine.evaluation import ModelEvaluator, Point, QuadraticEvaluator
 from fedsim_des.engine.fused import Fused
 from fedsim_des.engine.layers import Unfusable
@@ -37,7 +38,8 @@ class Engine:
     ) -> None:
         self.objective, self.instance, self.threads = objective, instance, threads
         self.path = _choose_path(objective, instance, device, reference)
-        self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path)
+        self._dual = Dual.of(self.path)
+        self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path.alone())
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
         self._uses_torch = bool(self.path.uses_torch or objective.loss or objective.metrics)
         self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
@@ -58,7 +60,8 @@ class Engine:
             exact = [index for index, task in enumerate(tasks) if _needs_exact(task.work)]
             if not exact:
                 return self._run(tasks)
-            tasks, works = list(tasks), [task.work for task in tasks]
+            works: list[Any] = [task.work for task in tasks]
+            tasks = list(tasks)
             starts = self._run([replace(tasks[i], work=Gradient((works[i].start,))) for i in exact])
             for index, start in zip(exact, starts, strict=True):
                 tasks[index] = replace(tasks[index], work=_recentred(works[index], start.gradients[0]))
@@ -95,7 +98,9 @@ class Engine:
     def _run(self, tasks: Sequence[Task]) -> list[Result]:
         def compute(block: Block) -> list[Result]:
             members = [tasks[index] for index in block.members]
-            return _KINDS[type(members[0].work)](self.path.choose(len(members)), members)
+            if self._dual and type(members[0].work) is Descend and self._dual.pays(members, block.width):
+                return self._dual.descents(members)
+            return _KINDS[type(members[0].work)](self.path if len(members) > 1 else self.path.alone(), members)
 
         tasks = self.path.simplify(tasks)
         planned = list(blocks(self.path, tasks))
@@ -158,7 +163,7 @@ def _recentred(work: Any, gradient: Vector) -> Descend:
 
 
 def _choose_path(objective: Objective, instance: Instance, device: str, reference: bool) -> Path:
-    arrays = Arrays(objective.dtype) if device == "cpu" and not reference else _tensors(objective.dtype, device)
+    arrays = Arrays(objective.dtype) if device == "cpu" else _tensors(objective.dtype, device)
     if instance.task == "quadratic":
         return Quadratic(objective, arrays, instance.input_shape[-1])
     try:
@@ -167,8 +172,14 @@ def _choose_path(objective: Objective, instance: Instance, device: str, referenc
     except Unfusable:
         pass
     from fedsim_des.engine.autograd import Looped
+    from fedsim_des.engine.mapped import Mapped
 
-    return Looped(objective, _tensors(objective.dtype, device), instance)
+    # MKL's last bits depend on the alignment of the weights, so it must not be left to chance.
+    looped = Looped(objective, Arrays(objective.dtype, align_from=0) if device == "cpu" else arrays, instance)
+    if reference:
+        return looped
+    looped.prefer_channels_last(instance)
+    return Mapped.around(looped, instance)
 
 
 def _chain(objective: Objective, instance: Instance) -> list:

@@ -13,10 +13,12 @@ from fedsim_des.core.work import Vector
 from fedsim_des.engine.path import Batch, Path
 from fedsim_des.engine.quadratic import merged
 from fedsim_des.problems.instance import Instance, Split
-from fedsim_des.problems.objective import per_sample
+from fedsim_des.problems.objective import own_metric
 
 Point = tuple[Instance, Vector, NDArray[np.float64] | None]
 Scores = dict[str, Any]
+_GRADIENT = "<gradient>"
+"""The loss's gradient, as a score whose name no metric of the user's can have."""
 
 
 class Sweep:
@@ -36,7 +38,7 @@ class Sweep:
         self.key = (id(self.split.x), id(self.split.y), self.start, end) if self.consecutive else id(self)
 
     @cached_property
-    def weights(self) -> NDArray[np.float64]:
+    def weights(self) -> NDArray:
         return np.bincount(self.own, self.shares, self.length)
 
     def mean(self, values: NDArray) -> float:
@@ -45,6 +47,8 @@ class Sweep:
 
 
 class Evaluator:
+    """Sorts the metrics by split and the models into blocks, and adds the regularisation."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._sweeps: WeakKeyDictionary[Instance, dict[str, Sweep]] = WeakKeyDictionary()
@@ -53,7 +57,9 @@ class Evaluator:
         """`share(function, items, heavy)` maps over threads."""
         wanted: dict[str, set[str]] = defaultdict(set)
         for metric in metrics:
-            split, _, score = {"objective": "train_loss", "grad_norm": "train_"}.get(metric, metric).partition("_")
+            split, _, score = {"objective": "train_loss", "grad_norm": f"train_{_GRADIENT}"}.get(
+                metric, metric
+            ).partition("_")
             wanted[split].add(score)
         found: list[Scores] = [{} for _ in points]
         for name, scores in wanted.items():
@@ -62,8 +68,8 @@ class Evaluator:
                 results = self.score([points[index] for index in block], sweeps, scores, share)
                 for index, result in zip(block, results, strict=True):
                     found[index] |= {f"{name}_{score}": value for score, value in result.items()}
-        for (_, vector, _), scores in zip(points, found, strict=True):
-            self._regularise(np.asarray(vector, np.float64), scores, metrics)
+        for (_, vector, _), own in zip(points, found, strict=True):
+            self._regularise(np.asarray(vector, np.float64), own, metrics)
         return [{metric: scores[metric] for metric in metrics} for scores in found]
 
     def _sweep(self, instance: Instance, name: str) -> Sweep:
@@ -74,12 +80,12 @@ class Evaluator:
         groups = defaultdict(list)
         for index, (instance, _, _) in enumerate(points):
             groups[self._sweep(instance, name).key].append(index)
-        most = self.path.lanes(1)
+        most = min(self.path.lanes(16), 16)
         for group in groups.values():
-            yield from (group[start : start + min(most, 16)] for start in range(0, len(group), min(most, 16)))
+            yield from (group[start : start + most] for start in range(0, len(group), most))
 
     def score(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
-        """Each model's scores on one split. The score with an empty name is the gradient of the loss."""
+        """Each model's scores on one split."""
         raise NotImplementedError
 
     def _regularise(self, vector: Vector, scores: Scores, metrics: Sequence[str]) -> None:
@@ -88,13 +94,15 @@ class Evaluator:
             terms = float(penalty.terms(vector, np).sum()) if penalty else 0.0
             scores["objective"] = scores["train_loss"] + l2 / 2 * float(vector @ vector) + terms
         if "grad_norm" in metrics:
-            gradient = scores["train_"] + l2 * vector + (penalty.gradient(vector, np) if penalty else 0)
+            gradient = scores[f"train_{_GRADIENT}"] + l2 * vector + (penalty.gradient(vector, np) if penalty else 0)
             if penalty and penalty.kink:
                 gradient = np.where(vector == 0, np.maximum(abs(gradient) - penalty.kink, 0), gradient)
             scores["grad_norm"] = float(np.linalg.norm(gradient))
 
 
 class ModelEvaluator(Evaluator):
+    """Passes every row through the model."""
+
     def score(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
         path, length = self.path, sweeps[0].length
         size = path.sweep_rows(len(points))
@@ -108,9 +116,9 @@ class ModelEvaluator(Evaluator):
             values = path.arrays.get(path.xp.concatenate(columns[name], axis=1))
             for result, sweep, own in zip(results, sweeps, values, strict=True):
                 result[name] = sweep.mean(own)
-        if "" in wanted:
-            for result, gradient in zip(results, path.arrays.get(sum(columns[""])), strict=True):
-                result[""] = gradient
+        if _GRADIENT in wanted:
+            for result, gradient in zip(results, path.arrays.get(sum(columns[_GRADIENT])), strict=True):
+                result[_GRADIENT] = gradient
         for lane, (result, sweep) in enumerate(zip(results, sweeps, strict=True)):
             if names := wanted & path.objective.metrics.keys():
                 result |= self._own_metrics(names, [piece[lane] for piece in columns["outputs"]], sweep)
@@ -124,25 +132,25 @@ class ModelEvaluator(Evaluator):
         data = arrays.resident(sweep.split.x), arrays.resident(sweep.split.y)
         rows = None if sweep.consecutive else arrays.put(sweep.split.rows)
         columns = defaultdict(list)
-        if "" in wanted:
+        if _GRADIENT in wanted:
             gradient, weights = path.bind(path.xp.zeros_like(at.flat)), arrays.floats([s.weights for s in sweeps])
-            columns[""].append(gradient.flat)
+            columns[_GRADIENT].append(gradient.flat)
         for start in part:
             end = min(start + part.step, part.stop)
             span = slice(sweep.start + start, sweep.start + end)
             x, y = (array[span] if rows is None else arrays.take(array, rows[start:end]) for array in data)
             x, y = x[None], path.xp.stack([y] * lanes) if lanes > 1 else y[None]
-            if "" in wanted:
+            if _GRADIENT in wanted:
                 batch = Batch(x, path.encode(y[None])[0], weights[:, start:end], end - start)
                 columns["loss"].append(path.add_gradient(at, batch, gradient, losses="loss" in wanted, train=False))
-                if wanted <= {"", "loss"}:
+                if wanted <= {_GRADIENT, "loss"}:
                     continue
             outputs = path.outputs(at, x)
             if "accuracy" in wanted:
                 columns["accuracy"].append(path.correct(outputs, y))
             if wanted & path.objective.metrics.keys():
                 columns["outputs"].append([path.as_module_gives(outputs, lane) for lane in range(lanes)])
-            if "loss" in wanted and "" not in wanted:
+            if "loss" in wanted and _GRADIENT not in wanted:
                 columns["loss"].append(path.losses(outputs, y))
         return columns
 
@@ -151,12 +159,8 @@ class ModelEvaluator(Evaluator):
         from torch.utils._pytree import tree_map
 
         outputs = tree_map(lambda *parts: torch.cat(parts).cpu()[sweep.own], *pieces)
-        targets, scores = torch.from_numpy(sweep.split.y[sweep.split.rows]), {}
-        for name in names:
-            values = torch.as_tensor(self.path.objective.metrics[name](outputs, targets), dtype=torch.float64)
-            whole = values.numel() == 1
-            scores[name] = values.item() if whole else float(sweep.shares @ per_sample(values, len(targets)).numpy())
-        return scores
+        targets, metrics = torch.from_numpy(sweep.split.y[sweep.split.rows]), self.path.objective.metrics
+        return {name: own_metric(metrics[name], outputs, targets, sweep.shares) for name in names}
 
 
 class QuadraticEvaluator(Evaluator):
@@ -176,5 +180,5 @@ class QuadraticEvaluator(Evaluator):
                 self._sums[sweep] = diagonal, centre, float(least)
             diagonal, centre, least = self._sums[sweep]
             gradient = diagonal * (vector - centre)
-            results.append({"": gradient, "loss": least + float(gradient @ (vector - centre)) / 2})
+            results.append({_GRADIENT: gradient, "loss": least + float(gradient @ (vector - centre)) / 2})
         return results

@@ -1,26 +1,26 @@
 """The fused path: a chain of known layers, run forwards and backwards for many lanes at once, without autograd."""
 
 from collections.abc import Sequence
-from itertools import accumulate, groupby, pairwise
+from contextlib import suppress
+from copy import copy
+from itertools import groupby
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from fedsim_des.engine import heads, layers
+from fedsim_des.engine import blas, heads, layers, thin
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.layers import Unfusable
-from fedsim_des.engine.path import Batch, Path, Stack
+from fedsim_des.engine.path import Batch, Path, Stack, spans
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import Layer
 from fedsim_des.problems.objective import Objective
 
-_CACHE = 2**20
-"""The bytes that a block should keep to on a CPU: about one core's own cache."""
-_IMAGES = 2**23
-"""The same for convolutions, whose calls cost more."""
-_DEVICE = 2**30
-_HEAVY = 2**24
+_CACHES = (3 * 2**19, 12 * 2**20)
+"""The bytes that a block should keep to on a CPU: about one core's own cache, and its part of the shared one."""
+_DEVICE = (2**30, 2**30)
+_HEAVY = 2**25
 """The multiplications in a block's forward pass from which threads gain more than they lose to Python's lock."""
 
 
@@ -29,30 +29,47 @@ class Fused(Path):
 
     def __init__(self, objective: Objective, arrays: Arrays, instance: Instance, chain: Sequence[Layer]) -> None:
         super().__init__(objective, arrays)
-        self.layers = _build(arrays, chain, instance.input_shape, objective.model.flat_input)
+        built = _build(arrays, chain, instance.input_shape, objective.model.flat_input)
+        self._arrange(built)
+        self.head = _head(objective, arrays, instance, built[-1].values)
+        self.products = sum(layer.products for layer in built)
+        self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
+        self.uses_torch = arrays.xp is not np or not isinstance(built[0], layers.Linear | thin.Convolution)
+        self.room, self.outer_room = (
+            room // arrays.dtype.itemsize for room in (_CACHES if arrays.on_host else _DEVICE)
+        )
+        self.piece = max(64, self.outer_room // 2 // self.values)
+
+    def _arrange(self, built: list[layers.Layer]) -> None:
+        self.layers = built
         self.shapes: list[tuple[int, ...]] = []
-        for layer in self.layers:
+        # `accumulate` holds Python's lock, which costs the threads of a convolutional network more than it saves.
+        large = 2**14 if isinstance(built[0], layers.Linear) else 2**18
+        for layer in built:
+            matrix = isinstance(layer, layers.Linear) and layer.values > 1
+            layer.in_place = matrix and layer.products >= large and self.arrays.accumulates()
             layer.slot = len(self.shapes)
             self.shapes += layer.shapes
-        self.bounds = list(pairwise(accumulate(map(prod, self.shapes), initial=0)))
+        self.bounds = spans(self.shapes)
         self.size = self.bounds[-1][1]
-        self.in_place = {layer.slot for layer in self.layers if layer.in_place}
-        runs = [list(run) for alone, run in groupby(range(len(self.shapes)), self.in_place.__contains__) if not alone]
+        in_place = {layer.slot for layer in built if layer.in_place}
+        runs = [list(run) for alone, run in groupby(range(len(self.shapes)), in_place.__contains__) if not alone]
         self.summed = [slice(self.bounds[run[0]][0], self.bounds[run[-1]][1]) for run in runs]
         """The stretches of the vector whose gradient is written to scratch memory and then added."""
-        self.head = _head(objective, arrays, instance, self.layers[-1].values)
-        self.products = sum(layer.products for layer in self.layers)
-        self.values = prod(instance.input_shape) + sum(layer.values for layer in self.layers)
-        dense = isinstance(self.layers[0], layers.Linear)
-        self.uses_torch = not dense or arrays.xp is not np
-        self.room = ((_CACHE if dense else _IMAGES) if arrays.on_host else _DEVICE) // arrays.dtype.itemsize
-        self.piece = max(64, 4 * self.room // self.values)
+
+    def with_first(self, layer: layers.Layer) -> "Fused":
+        """This network with its first layer exchanged for one with as many tensors."""
+        other = copy(self)
+        other._arrange([layer, *self.layers[1:]])
+        return other
 
     def lanes(self, width: int) -> int:
-        return max(1, self.room // (2 * self.size + width * self.values))
+        need = 2 * self.size + width * self.values
+        # Each call's fixed cost weighs more than the cache, up to a few lanes.
+        return max(1, self.room // need, min(10, self.outer_room // need))
 
     def sweep_rows(self, lanes: int) -> int:
-        return max(32, self.room // (lanes * self.values) // 16 * 16)
+        return max(64, self.room // (lanes * self.values) // 16 * 16)
 
     def heavy(self, width: int) -> bool:
         return self.arrays.on_host and self.lanes(width) * width * self.products >= _HEAVY
@@ -62,8 +79,8 @@ class Fused(Path):
         return Stack(flat, self._parts(flat), (self._parts(spare), [(flat[:, s], spare[:, s]) for s in self.summed]))
 
     def _parts(self, flat: Array) -> list[Array]:
-        spans = zip(self.bounds, self.shapes, strict=True)
-        return [flat[:, start:end].reshape(-1, *shape) for (start, end), shape in spans]
+        places = zip(self.bounds, self.shapes, strict=True)
+        return [flat[:, start:end].reshape(-1, *shape) for (start, end), shape in places]
 
     def encode(self, y: Array) -> Array:
         return self.head.encode(y)
@@ -111,10 +128,9 @@ def _build(arrays: Arrays, chain: Sequence[Layer], shape: tuple[int, ...], flat_
     built: list[layers.Layer] = []
     shape = (prod(shape),) if flat_input else shape
     if chain and chain[0][0] == "Conv2d" and ("Flatten",) in chain:
-        from fedsim_des.engine.convolution import Convolutions
-
-        images = Convolutions(arrays, list(chain[: chain.index(("Flatten",))]), shape)
-        built, shape, chain = [images], (images.features,), chain[len(images.stages) :]
+        end = chain.index(("Flatten",))
+        built, features = _image_layers(arrays, list(chain[:end]), shape)
+        shape, chain = (features,), chain[end:]
     for name, *arguments in chain:
         if name == "Flatten":
             shape = (prod(shape),)
@@ -128,6 +144,21 @@ def _build(arrays: Arrays, chain: Sequence[Layer], shape: tuple[int, ...], flat_
     if not built or not isinstance(built[-1], layers.Linear):
         raise Unfusable
     return built
+
+
+def _image_layers(arrays: Arrays, chain: list[Layer], image: tuple[int, ...]) -> tuple[list[layers.Layer], int]:
+    if len(image) != 3:
+        raise Unfusable
+    for index in range(1, len(chain)):
+        if chain[index - 1][0] == "ReLU" and chain[index][0] == "MaxPool2d":  # They commute, and this is less work.
+            chain[index - 1], chain[index] = chain[index], chain[index - 1]
+    if arrays.xp is np and blas.has_small_kernels():
+        with suppress(Unfusable):
+            return thin.thin_layers(arrays, chain, image)
+    from fedsim_des.engine.convolution import Convolutions
+
+    grouped = Convolutions(arrays, chain, image)
+    return [grouped], grouped.features
 
 
 def _head(objective: Objective, arrays: Arrays, instance: Instance, outputs: int) -> heads.Head:

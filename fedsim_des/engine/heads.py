@@ -36,7 +36,8 @@ class Softmax(Head):
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
         self._count: Callable[[int], Array] = lru_cache(maxsize=32)(lambda size: arrays.put(np.arange(size)))
-        self._max, self._sum = (np.maximum.reduce, np.add.reduce) if self.xp is np else (self.xp.amax, self.xp.sum)
+        self._max: Array = np.maximum.reduce if self.xp is np else self.xp.amax
+        self._sum: Array = np.add.reduce if self.xp is np else self.xp.sum
 
     def encode(self, y: Array) -> Array:
         samples = y.shape[1] * y.shape[2]
@@ -93,9 +94,8 @@ class UserLoss(Head):
 
         tensor = self.arrays.tensor
         outputs = tensor(z).flatten(1).T.clone(memory_format=torch.contiguous_format)
-        with torch.enable_grad():
-            found = self.loss(outputs.requires_grad_(weights is not None), tensor(targets).flatten(0, 1))
+        found = self.loss(outputs.requires_grad_(weights is not None), tensor(targets).flatten(0, 1))
         if weights is not None:
-            (gradient,) = torch.autograd.grad(found, outputs, tensor(weights).flatten().to(found.dtype))
+            (gradient,) = torch.autograd.grad((found * tensor(weights).flatten()).sum(), outputs)
             tensor(z).copy_(gradient.T.reshape(z.shape))
         return self.arrays.from_tensor(found.detach().reshape(z.shape[1:])) if losses else None

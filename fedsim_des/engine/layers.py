@@ -23,6 +23,7 @@ class Layer:
     """The numbers that it holds for one sample."""
     products = 0
     """The multiplications for one sample's output."""
+    bias = False
     in_place = False
     """Whether `accumulate` handles its first parameter, which `gradient` then leaves out."""
 
@@ -45,21 +46,24 @@ class Layer:
 
 
 class Linear(Layer):
-    """`nn.Linear`. Its output lies in memory as (features, lanes, width), so that the bias and the loss run along it."""
+    """`nn.Linear`. Its output lies in memory as (features, lanes, width), for long loops in the bias and loss."""
 
     def __init__(self, arrays: Arrays, inputs: int, units: int, bias: bool = True) -> None:
         super().__init__(arrays)
         self.shapes = [(units, inputs), (units, 1)][: 1 + bias]
         self.values, self.products, self.bias = units, units * inputs, bias
-        self.in_place = units > 1 and arrays.accumulates(self.products)
 
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         weight = parts[self.slot]
         memory = self.arrays.empty(self.values, len(weight), x.shape[2])
-        out = self.arrays.product(weight, x, memory.swapaxes(0, 1))
+        out = memory.swapaxes(0, 1)
+        self.multiply(weight, x, out)
         if self.bias:
             memory += parts[self.slot + 1].swapaxes(0, 1)
         return out, x
+
+    def multiply(self, weight: Array, x: Array, out: Array) -> None:
+        self.arrays.product(weight, x, out)
 
     def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
         memory = self.arrays.empty(kept.shape[1], len(delta), kept.shape[2])
@@ -77,11 +81,12 @@ class Linear(Layer):
 
 class ReLU(Layer):
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
-        out = self.xp.zeros_like(x)  # NumPy's maximum is five times slower against a scalar.
-        return self.xp.maximum(x, out, out=out), out
+        passes = self.xp.asarray(x > 0, dtype=x.dtype)  # Quicker than NumPy's maximum against a scalar.
+        x *= passes
+        return x, passes
 
     def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
-        delta *= kept > 0
+        delta *= kept
         return delta
 
 

@@ -1,6 +1,8 @@
 """A path is one way to compute a model's losses and gradients. It works on lanes: one job, or one model, each."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,11 @@ class Stack(NamedTuple):
     """The path's own working memory."""
 
 
+def spans(shapes: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
+    """Where tensors of these shapes start and end in a vector."""
+    return list(pairwise(accumulate(map(prod, shapes), initial=0)))
+
+
 class Batch(NamedTuple):
     """Some rows for each lane, padded to one width. One lane of `x` may serve all."""
 
@@ -41,6 +48,8 @@ class Path:
     size: int
     """The number of trainable parameters."""
     uses_torch = True
+    least_lanes = 1
+    """Fewer jobs than this are quicker one by one."""
     piece = 4096
     """The most rows of one lane that are taken at once."""
 
@@ -63,8 +72,8 @@ class Path:
         """Tasks with the same results that are quicker to compute."""
         return tasks
 
-    def choose(self, lanes: int) -> "Path":
-        """The path for a block of this many lanes."""
+    def alone(self) -> "Path":
+        """The path for a block of one lane, and for losses in evaluation mode."""
         return self
 
     def begin(self, tasks: Sequence[Task]) -> None:

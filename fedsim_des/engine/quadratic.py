@@ -36,7 +36,7 @@ class Quadratic(Path):
         """An exact gradient needs only one merged row for each client."""
         return [
             task
-            if type(task.work) is Loss or task.work.batch_size or task.work.statistics - {"grad_norm"}
+            if isinstance(task.work, Loss) or task.work.batch_size or task.work.statistics - {"grad_norm"}
             else Task(self._merge(task.instance), task.seed, task.client, task.number, task.work)
             for task in tasks
         ]

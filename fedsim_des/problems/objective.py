@@ -147,7 +147,7 @@ class Objective(Options):
         """Raise InputError if the model, the loss or a metric does not fit the data."""
         if instance.task == "quadratic":
             for key in ("model", "loss", "metrics"):
-                if getattr(self, key) != getattr(Objective(), key):
+                if getattr(self, key) != getattr(Objective.model_validate({}), key):
                     raise InputError(f"quadratic data defines its own model and loss: remove '{key}'", ("problem", key))
             return
         name = f"model {self.model.kind or cast(UserModel, self.model).reference}"
@@ -180,7 +180,7 @@ class Objective(Options):
             )
         outputs = outputs.detach() if hasattr(outputs, "detach") else outputs
         for key, metric in self.metrics.items():
-            _attempt(f"metric {key} fails", ("metrics", key), metric, outputs, y)
+            _attempt(f"metric {key} fails", ("metrics", key), own_metric, metric, outputs, y)
 
     def probe(self, instance: Instance) -> "tuple[Tensor, Tensor]":
         """A small batch, on which to try the model."""
@@ -227,17 +227,27 @@ def per_sample(values: "Tensor", samples: int) -> "Tensor":
     return values.reshape(samples, -1).mean(1)
 
 
+def own_metric(metric: Score, outputs: Any, targets: "Tensor", shares: Any = None) -> float:
+    """The user's metric of a whole split, or the weighted mean of its values for each sample."""
+    import torch
+
+    values = torch.as_tensor(metric(outputs, targets), dtype=torch.float64)
+    return values.item() if values.numel() == 1 else float(np.average(per_sample(values, len(targets)), weights=shares))
+
+
 def _classes_last(outputs: "Tensor", targets: "Tensor") -> "Tensor":
     """Sequences may come as (samples, positions, classes) or, as torch's losses take them, with classes second."""
+    if outputs.ndim == 2 and targets.ndim == 1:
+        return outputs
     if outputs.shape[:-1] != targets.shape and (outputs.shape[0], *outputs.shape[2:]) == targets.shape:
         outputs = outputs.movedim(1, -1) if outputs.ndim > 1 else outputs
     return outputs.reshape(targets.numel(), -1)
 
 
 def _cross_entropy(outputs: "Tensor", targets: "Tensor") -> "Tensor":
-    from torch.nn import functional
+    import torch
 
-    logits, labels = _classes_last(outputs, targets), targets.reshape(-1)
+    functional, logits, labels = torch.nn.functional, _classes_last(outputs, targets), targets.flatten()
     if logits.shape[1] == 1:
         return functional.binary_cross_entropy_with_logits(logits[:, 0], labels.to(logits.dtype), reduction="none")
     return functional.cross_entropy(logits, labels, reduction="none")
