@@ -64,7 +64,7 @@ class MarkovAvailability(Availability, kind="markov"):
 
     def presence(self, site: Site) -> Presence:
         chain = Chain([self.mean_online, self.mean_offline])
-        return Switching(chain, site.run_key(), site.first, self.per == "client")
+        return Switching(chain, site, self.per == "client")
 
 
 class DiurnalAvailability(Availability, kind="diurnal"):

@@ -11,7 +11,7 @@ from fedsim_des.world.fleet import Part
 from fedsim_des.world.flight import STAGES, Flight
 from fedsim_des.world.job import Job
 from fedsim_des.world.link import SharedLink
-from fedsim_des.world.profiles import Profile
+from fedsim_des.world.profiles import Curves, Profile
 from fedsim_des.world.values import unit
 
 Links = tuple[SharedLink | None, ...]
@@ -58,12 +58,7 @@ class Devices:
         self._down_is_rate, self._up_is_rate = group.is_rate("download"), group.is_rate("upload")
         self._stragglers, self._straggler_key = group.stragglers, part.site("stragglers", seed).run_key()
         self._dropout, self._dropout_key = group.dropout, part.site("dropout", seed).run_key()
-        curves = [
-            value.curves(part.site(f"{name} profile", seed)) if isinstance(value, Profile) else None
-            for name, value in (
-                (name, name and getattr(group, name)) for name in ("", "download", "speed", "", "upload")
-            )
-        ]
+        curves = [_curves(part, name, seed) if name else None for name in ("", "download", "speed", "", "upload")]
         self._curves = curves if any(curves) else None
         self._steady = not (any(curves) or any(links))
 
@@ -110,6 +105,11 @@ class Devices:
                 stage += 1
             flight.doomed, flight.stages = True, stage + 1
             flight.fraction = min(rest / nominal[stage], 1) if rest else 0.0
+
+
+def _curves(part: Part, name: str, seed: int) -> Curves | None:
+    value = getattr(part.group, name)
+    return value.curves(part.site(f"{name} profile", seed)) if isinstance(value, Profile) else None
 
 
 def _ticks(amount: float, rate: float) -> float:

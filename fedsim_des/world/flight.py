@@ -54,6 +54,9 @@ class Flight:
                 return
             if stage == COMPUTE and self.job.finish_by is not None and not self.paused:
                 self._cut_steps(time, self.job.finish_by)
+            if not (self.links[stage] or self.curves[stage] or self.doomed):
+                marks.append(time := time + round(min(self.work[stage], NEVER)))
+                continue
             if self.shares(stage):
                 return
             part = self._part(stage)

@@ -114,6 +114,8 @@ class SharedLink:
             return
         self._meter += self._share * (now - self._time)
         self._time = now
+        if now < self.due:
+            return
         while (head := self._next_end())[0] <= now:
             self._remove(self._tiers[head[1]].goals[0][1]).succeed(0)
         while self._expiries and self._expiries[0][0] <= now:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from fedsim_des.world.curves import NEVER
-from fedsim_des.world.draws import fold
+from fedsim_des.world.draws import Site, fold
 from fedsim_des.world.processes import Chain
 
-_FEW = 24
+_FEW = 48
 """Up to this many clients, plain Python beats NumPy."""
 
 
@@ -106,29 +106,48 @@ class Daily:
         return time + self.length - since if self.length < self.period else NEVER
 
 
-@dataclass(frozen=True)
 class Switching:
-    """Each client is online while a two-state chain is in its first state: its own chain, or the group's."""
+    """Each client is online while a two-state chain is in its first state: its own chain, or the group's.
 
-    chain: Chain
-    key: int
-    first: int
-    own: bool
+    The stay that was last looked up on each chain is kept, since a server asks about the same clients again and again.
+    """
 
-    def _key(self, client: Any) -> Any:
-        return fold(self.key, self.first + client * self.own)
+    def __init__(self, chain: Chain, site: Site, own: bool) -> None:
+        self._chain, self._key, self._first, self._own = chain, site.run_key(), site.first, own
+        chains = site.count if own else 1
+        self._online = np.zeros(chains, bool)
+        self._since, self._until = np.zeros((2, chains), np.int64)
 
     def online(self, clients: np.ndarray, time: int) -> np.ndarray:
-        if self.own and len(clients) > _FEW:
-            came, left = (each.latest(self._key(clients.astype(np.uint64)), time) for each in self.chain.proposals)
-            return came > left
-        keys = [self._key(client) for client in (clients.tolist() if self.own else [0])]
-        return np.resize([self.chain.state(key, time) == 0 for key in keys], len(clients))
+        return self._online[self._current(clients, time)]
 
     def next_online(self, clients: np.ndarray, time: int) -> int:
-        return self.chain.proposals[0].soonest(
-            self._key((clients if self.own else clients[:1]).astype(np.uint64)), time
-        )
+        return int(self._until[self._current(clients, time)].min())
 
     def leaves(self, client: int, time: int) -> int:
-        return self.chain.proposals[1].after(self._key(client), time)
+        chain = client * self._own
+        if not self._since.item(chain) <= time < self._until.item(chain):
+            self._look_up(chain, time)
+        return self._until.item(chain)
+
+    def _current(self, clients: np.ndarray, time: int) -> np.ndarray:
+        """These clients' chains, with their stays brought to `time`."""
+        chains = clients * self._own
+        stale = chains[(time < self._since[chains]) | (self._until[chains] <= time)]
+        if self._own and len(stale) > _FEW:
+            self._look_up_many(stale, time)
+        else:
+            for chain in (stale if self._own else stale[:1]).tolist():
+                self._look_up(chain, time)
+        return chains
+
+    def _look_up(self, chain: int, time: int) -> None:
+        state, self._until[chain] = self._chain.stay(fold(self._key, self._first + chain), time)
+        self._online[chain], self._since[chain] = state == 0, time
+
+    def _look_up_many(self, chains: np.ndarray, time: int) -> None:
+        keys, (comes, goes) = fold(self._key, self._first + chains.astype(np.uint64)), self._chain.proposals
+        online = self._online[chains] = comes.latest(keys, time) > goes.latest(keys, time)
+        self._since[chains] = time
+        self._until[chains[online]] = goes.soonest(keys[online], time)
+        self._until[chains[~online]] = comes.soonest(keys[~online], time)

@@ -27,19 +27,28 @@ class Poisson:
         return (cell * MOST_STATES + self._salt) % 2**64
 
     def _points(self, key: int, cell: int) -> list[tuple[int, int]]:
-        key = fold(key, self._counter(cell))
-        keys = [fold(key, n + 1) for n in range(bisect_right(_POISSON_CDF, uniform(key, 0)))]
-        return sorted([(cell * self._cell + point % self._cell, point) for point in keys], reverse=True)
+        """The ticks and keys of a cell's points, the latest first."""
+        key, points = fold(key, self._counter(cell)), []
+        for number in range(bisect_right(_POISSON_CDF, uniform(key, 0))):
+            point = fold(key, number + 1)
+            points.append((cell * self._cell + point % self._cell, point))
+        points.sort(reverse=True)
+        return points
 
     def past(self, key: int, time: int) -> Iterator[tuple[int, int, int]]:
         """Each point up to `time`, the latest first: its tick, this process's salt, and a key of its own."""
         for cell in count(time // self._cell, -1):
-            yield from ((at, self._salt, point) for at, point in self._points(key, cell) if at <= time)
+            for at, point in self._points(key, cell):
+                if at <= time:
+                    yield at, self._salt, point
 
     def after(self, key: int, time: int) -> int:
         """The first point after `time`."""
-        cells = count(time // self._cell)
-        return next(at for cell in cells for at, _ in reversed(self._points(key, cell)) if at > time)
+        for cell in range(time // self._cell, NEVER // self._cell + 1):
+            for at, _ in reversed(self._points(key, cell)):
+                if at > time:
+                    return min(at, NEVER)
+        return NEVER
 
     def _many_points(self, keys: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray]:
         """For each point in a cell of many processes: whose it is, and its tick."""
@@ -59,13 +68,15 @@ class Poisson:
             cell -= 1
         return latest
 
-    def soonest(self, keys: np.ndarray, time: int) -> int:
-        """The first point after `time` of any key."""
-        for cell in range(time // self._cell, NEVER // self._cell):
-            _, at = self._many_points(keys, cell)
-            if (at > time).any():
-                return int(at[at > time].min())
-        return NEVER
+    def soonest(self, keys: np.ndarray, time: int) -> np.ndarray:
+        """For each key, its first point after `time`."""
+        soonest = np.full(len(keys), NEVER)
+        for cell in range(time // self._cell, NEVER // self._cell + 1):
+            if not (unknown := np.flatnonzero(soonest == NEVER)).size:
+                break
+            who, at = self._many_points(keys[unknown], cell)
+            np.minimum.at(soonest, unknown[who[at > time]], at[at > time])
+        return soonest
 
 
 class Chain:
@@ -84,7 +95,7 @@ class Chain:
         shares = np.divide(dwell, self._accept)
         self.shares = shares / shares.sum()
 
-    def state(self, key: int, time: int) -> int:
+    def _state(self, key: int, time: int) -> int:
         pasts = [process.past(key, time) for process in self.proposals]
         if self._certain == 1:
             return max(map(next, pasts))[1]
@@ -98,6 +109,11 @@ class Chain:
                 state = proposed
         return state
 
+    def stay(self, key: int, time: int) -> tuple[int, int]:
+        """The state at `time`, and a later tick until which it holds: with two states, the tick of the change."""
+        state = self._state(key, time)
+        return state, min([process.after(key, time) for other, process in enumerate(self.proposals) if other != state])
+
 
 @dataclass(slots=True)
 class ChainCurve(Curve):
@@ -109,9 +125,8 @@ class ChainCurve(Curve):
     mean: float
 
     def segment(self, time: int) -> tuple[float, int]:
-        state = self.chain.state(self.key, time)
-        others = (process for other, process in enumerate(self.chain.proposals) if other != state)
-        return self.values[state], min(process.after(self.key, time) for process in others)
+        state, until = self.chain.stay(self.key, time)
+        return self.values[state], until
 
 
 @dataclass(slots=True)

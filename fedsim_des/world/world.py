@@ -36,6 +36,8 @@ class World:
         self.always_online = not any(devices.presence for devices in self._devices)
         self._detect_after = ticks(server.detect_after)
         self._numbers = np.zeros(fleet.clients, np.int64)
+        self._views = self._numbers.data, self.busy.data
+        """Single entries are quicker to reach through these than through NumPy."""
         self._flights: dict[int, Flight] = {}
         self._timed: set[Flight] = set()
         """The flights that wait for a timeout. That of a cancelled job stays in SimPy's queue, and does not count."""
@@ -44,7 +46,7 @@ class World:
 
     def start(self, jobs: Iterable[Job]) -> None:
         """Send jobs, now, to clients that are online and idle."""
-        numbers, busy = self._numbers.data, self.busy.data
+        numbers, busy = self._views
         for job in jobs:
             client = job.client = int(job.client)
             job.start, job.number = self.now, numbers[client]
@@ -195,6 +197,8 @@ class World:
             self._money += job.money or 0.0
 
     def _online(self, clients: np.ndarray, time: int) -> np.ndarray:
+        if len(self._devices) == 1 and (only := self._devices[0].presence):
+            return only.online(clients, time)
         online = np.ones(len(clients), bool)
         for presence, places, own in self._by_group(clients):
             online[places] = presence.online(own, time)

@@ -39,6 +39,20 @@ def test_distributions(options, law, per):
         assert nominal == pytest.approx(law.mean(), rel=0.002)
 
 
+@pytest.mark.parametrize("per", ["client", "group"])
+def test_markov_availability_does_not_depend_on_who_asked_when(per):
+    fleet = fleet_of({"availability": {"kind": "markov", "mean_online": 3, "mean_offline": 1, "per": per}}, 100)
+    (part,), everyone = fleet.parts, np.arange(100)
+    together = part.presence(0)
+    for time in np.random.default_rng(0).integers(5 * NS, size=30).tolist():
+        online, alone = together.online(everyone, time), part.presence(0)
+        assert online.tolist() == [alone.online(everyone[[client]], time)[0] for client in everyone]
+        for client in np.flatnonzero(online)[:3].tolist():
+            end = together.leaves(client, time)
+            around = [part.presence(0).online(everyone[[client]], at)[0] for at in (end - 1, end)]
+            assert around == [True, False]
+
+
 def test_nominal_values_are_the_means():
     rate = {"kind": "empirical", "values": ["1MB/s", "4MB/s"], "per": "job"}
     fleet = {"compute": "10ms/step", "speed": 2, "stragglers": {}, "download": 1, "upload": rate, "latency": 0.1}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class TextReader(Reader[T]):
         return np.column_stack([table.numbers(column, gaps=True) for column in columns])
 
 
-def rows_by_client(clients: list[str], complete: np.ndarray, left_out: LeftOut) -> dict[str, list[int]]:
+def rows_by_client(clients: list[str], complete: Any, left_out: LeftOut) -> dict[str, list[int]]:
     """Where each client's complete records are."""
     rows: dict[str, list[int]] = {}
     for row, client in enumerate(clients):
