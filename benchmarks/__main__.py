@@ -4,16 +4,16 @@ import argparse
 import sys
 import tempfile
 import time
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import coverage, peers, targets
+from benchmarks import coverage, peers, studies, targets
 from benchmarks.harness import CORES, ROOT, Bench
 
-SUITES = {
+SUITES: dict[str, Callable[[Bench], None]] = {
     "peers": peers.run,
-    "targets": partial(targets.run, targets.TARGETS),
-    "studies": partial(targets.run, targets.STUDIES),
+    "targets": targets.run,
+    "studies": studies.run,
     "coverage": coverage.run,
 }
 

@@ -9,6 +9,7 @@ from benchmarks.harness import Bench, Found, figure, print_head
 from benchmarks.workloads import FLEET
 
 COLUMNS = ["case", "ten times the", "small, s", "usual, s", "ten times, s", "growth", "peak MB: usual, ten times"]
+ROUNDS = 70
 Call = tuple[str, Found]
 """A function in a measured process, and its arguments."""
 Case = Callable[[float], Call]
@@ -45,7 +46,7 @@ ANALYSES = [
 ]
 
 
-def study(size: float, methods: Found, rounds: int = 40, **changes: Any) -> Found:
+def study(size: float, methods: Found, rounds: int = ROUNDS, **changes: Any) -> Found:
     clients = round(170 * size)
     data = {"kind": "synthetic", "features": 37, "classes": 7, "samples": 45 * clients}
     problem = {"data": data, "model": "logistic", "l2": 1e-3}
@@ -70,13 +71,14 @@ def from_python(scenario: Found, **options: Any) -> Call:
 
 
 def algorithm(kind: str, accepted: list[str], size: float) -> Call:
-    rounds = round(170 * size) if kind == "fedasync" else 40  # Its round is one job.
+    rounds = round(17 * ROUNDS * size) if kind == "fedasync" else ROUNDS  # Its round is one job.
     return from_python(study(size, {kind: method(size, kind, accepted)}, rounds))
 
 
 def sampled(kind: str, size: float) -> Found:
     own = {"probabilities": list(range(1, 1 + round(170 * size)))} if kind == "fixed" else {}
-    return method(size, sampler={"kind": kind} | own)
+    accepted = ["local_steps", "batch_size", "lr"] if kind == "full" else None
+    return method(size, accepted=accepted, sampler={"kind": kind} | own)
 
 
 def sampler(kind: str, size: float) -> Call:
@@ -84,7 +86,7 @@ def sampler(kind: str, size: float) -> Call:
 
 
 def model(kind: str, size: float) -> Call:
-    scenario = study(size, {kind: method(size)}, 1 if kind in ("lenet5", "cnn") else 20)
+    scenario = study(size, {kind: method(size)}, 1 if kind in ("lenet5", "cnn") else 30)
     data = {"kind": "benchmarks.coverage:random_data", "rows": round(2000 * size), "model": kind}
     return from_python(scenario | {"problem": {"data": data, "model": MODELS.get(kind, kind)}})
 
@@ -99,7 +101,7 @@ def random_data(rows: int, model: str) -> tuple:
 
 def data(write: Callable[..., Found], kind: str, size: float) -> Call:
     """A run of one step, so nearly all of it is reading, dealing and scoring the data."""
-    rows = round(size * (5_000 if "idx" in kind or "mnist" in kind or kind == "cifar10" else 10_000))
+    rows = round(size * (6_000 if "mnist" in kind or kind in ("idx", "cifar10") else 15_000))
     generated = {"synthetic": {"samples": rows}, "quadratic": {"terms": max(1, rows // 100)}, "digits": {}}
     options = generated[kind] if kind in generated else {"path": write(name=f"data {kind}", count=rows)["path"]}
     problem = {"data": {"kind": kind} | options} | ({} if kind == "quadratic" else {"model": "logistic"})
@@ -136,7 +138,7 @@ def cases(bench: Bench, prepare: Callable[..., Found]) -> dict[str, tuple[str, C
         methods = {"a": method(3), "b": method(3, sampler="weighted"), "c": method(3, over_selection=1.3)}
         groups = [FLEET | {"name": name, "share": 0.5, "dropout": {"probability": 0.05}} for name in ("x", "y")]
         scenario = study(3, methods, max(4, round(50 * size)), seeds=2, fleet=groups, target={"train_loss": 1.9})
-        prepare("measure:many_seeds", scenario=scenario, out=f"results-{size}", copies=5)
+        prepare("measure:many_seeds", scenario=scenario, out=f"results-{size}", copies=15)
         return f"results-{size}"
 
     def on_folder(verb: str, size: float) -> Call:

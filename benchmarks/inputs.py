@@ -14,7 +14,7 @@ FEATURES, CLASSES, OWNERS = 37, 7, 13
 rng = np.random.default_rng(0)
 
 
-def _rows(count: int) -> dict[str, np.ndarray]:
+def _rows(count: int) -> dict:
     x = rng.standard_normal((count, FEATURES), np.float32).round(4)
     return {"x": x, "y": x[:, :CLASSES].argmax(axis=1), "client": np.arange(count) % OWNERS}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import os
 import pkgutil
 import platform
@@ -13,6 +14,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,7 @@ def peak() -> dict:
 
     side = 1536
     matrices = np.ones((side, side), np.float32), torch.ones(side, side)
-    best = min(min(timeit.repeat(lambda a=a, b=a * 2: a @ b, number=1, repeat=10)) for a in matrices)
+    best = min(min(timeit.repeat(partial(operator.matmul, a, 2 * a), number=1, repeat=10)) for a in matrices)
     return {"gflops": 2 * side**3 / best / 1e9}
 
 
@@ -75,7 +77,7 @@ def run(scenario: Any, inspect: bool = False, **options: Any) -> dict:
             for method in methods:
                 stack.enter_context(_stopwatch(method, spent[part]))
         results, seconds = stack.enter_context(_timed(scenario, **options))
-        found = {"seconds": seconds, "runs": len(results.runs), "jobs": _count(results, "jobs")}
+        found: dict = {"seconds": seconds, "runs": len(results.runs), "jobs": _count(results, "jobs")}
         if inspect:
             found |= {part: 100 * sum(times) / seconds for part, times in spent.items()} | {"digest": _digest(results)}
         return found
@@ -100,7 +102,7 @@ def solver(clients: int) -> dict:
 
     rng = np.random.default_rng(0)
     times, importance = rng.exponential(1, clients), rng.lognormal(0, 1, clients) / clients
-    c = clients * (importance @ importance) / 3
+    c = clients * float(importance @ importance) / 3
     return {"seconds": min(timeit.repeat(lambda: solve(times, importance, c), number=1, repeat=5))}
 
 

@@ -51,4 +51,4 @@ class _Last(nn.Module):
 
 
 def _dense(*widths: int) -> list[nn.Module]:
-    return [nn.Linear(*widths[:2]), *([nn.ReLU(), *_dense(*widths[1:])] if widths[2:] else [])]
+    return [nn.Linear(widths[0], widths[1]), *([nn.ReLU(), *_dense(*widths[1:])] if widths[2:] else [])]

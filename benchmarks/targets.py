@@ -11,7 +11,6 @@ from benchmarks.workloads import ENDS_ONLY, FLEET
 
 Rows = Iterator[list[str]]
 COLUMNS = ["measurement", "figure", "target", "met", "detail"]
-SPAN = {"stop": {"rounds": 1}}
 
 
 def below(label: str, value: float, limit: float, unit: str, detail: str = "") -> list[str]:
@@ -120,13 +119,14 @@ def solver(bench: Bench) -> Rows:
 
 def exact(name: str, bench: Bench) -> Rows:
     clients, cohort, smoothness = 100, 10, 100
-    problem = {"data": "quadratic", "penalty": "log_sum"}
+    problem: dict = {"data": "quadratic", "penalty": "log_sum"}
     if name == "mushrooms":
         if not (path := bench.data / "libsvm" / "mushrooms").exists():
             raise SkippedError("needs libsvm/mushrooms in --data")
         clients, cohort, smoothness = 10, 1, 5
         model = {"kind": "binary_logistic", "bias": False}
         problem = {"data": {"kind": "libsvm", "path": str(path)}, "model": model, "penalty": "nonconvex"}
+        problem["partition"] = "contiguous"
     solves = {"cohort": cohort, "prox": smoothness / 4, "smoothness": smoothness, "beta": 0.1}
     methods = {
         "exact gradients": {"algorithm": "gd", "lr": 1 / smoothness},
@@ -134,10 +134,9 @@ def exact(name: str, bench: Bench) -> Rows:
     }
     for label, method in methods.items():
         study = {"clients": clients, "seeds": 10, "problem": problem, "methods": {"it": method}, "evaluate": ENDS_ONLY}
-        plain = Entrant("trainers.plain:exact", {"scenario": study | SPAN})
+        plain = Entrant("trainers.plain:exact", {"scenario": study})
         ratio, detail = duel(bench, {"ours": ours(study), "plain": plain})
-        whole = "; ours is the whole method, with its estimator" * (method["algorithm"] == "icgm")
-        yield above(f"{label} against an autograd loop, {name}, 10 seeds", ratio, 3, detail=detail + whole)
+        yield above(f"{label} against an autograd loop, {name}, 10 seeds", ratio, 3, detail=detail)
 
 
 def user_model(name: str, bench: Bench) -> Rows:
@@ -148,7 +147,7 @@ def user_model(name: str, bench: Bench) -> Rows:
 
 def sequential(name: str, bench: Bench) -> Rows:
     both = {"the user's": workload(bench, name, own_model=True), "built in": workload(bench, name)}
-    ratio, detail = duel(bench, {label: ours(scenario) for label, scenario in both.items()})
+    ratio, detail = duel(bench, {label: ours(scenario) for label, scenario in both.items()}, seconds=1.2)
     yield above(f"a user's Sequential against the built-in {name}", ratio, 0.95, detail=detail)
 
 
@@ -240,11 +239,6 @@ def cuda(name: str, bench: Bench) -> Rows:
     yield above(f"{name}, 50 seeds, against a plain loop on one {gpu}", ratio, 20, detail=detail)
 
 
-def whole_study(scenario: str, label: str, limit: float, quick: str, bench: Bench) -> Rows:
-    found = command(bench, scenario, *bench.size([], ["--set", "seeds=2", "--set", quick]), cores=2)
-    yield below(f"{label}, on two cores", found["seconds"], limit, " s", f"peak {figure(found['megabytes'])} MB")
-
-
 Measurements = dict[str, Callable[[Bench], Rows]]
 TARGETS: Measurements = {
     "quickstart": quickstart,
@@ -271,15 +265,9 @@ TARGETS: Measurements = {
     "flat-memory": flat_memory,
     **{f"cuda-{name}": partial(cuda, name) for name in ("logistic-small", "lenet")},
 }
-STUDIES: Measurements = {
-    "simulation-1": partial(
-        whole_study, "adaptive-simulation-1", "simulation 1, five schemes by 50 seeds", 300, "stop.time=30s"
-    ),
-    "quadratic": partial(whole_study, "cost-quadratic", "the quadratic comparison", 120, "stop.cost=50"),
-}
 
 
-def run(measurements: Measurements, bench: Bench) -> None:
+def run(bench: Bench, measurements: Measurements = TARGETS) -> None:
     print_head("On one core, unless it says two", COLUMNS)
     for name in filter(bench.wants, measurements):
         bench.rows(name, measurements[name](bench), len(COLUMNS))

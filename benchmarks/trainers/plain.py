@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,7 @@ def _tensors(name: str, device: str) -> list[Tensor]:
     return [torch.from_numpy(array).to(device) for array in (x, y, *start)]
 
 
-def prepared(name: str, device: str = "cpu") -> tuple[nn.Module, Tensor, Tensor]:
+def prepared(name: str, device: str = "cpu") -> tuple[Any, Tensor, Tensor]:
     """A new model, and the data. Convolutions take the channels-last layout, which is the faster."""
     torch.manual_seed(0)
     workload, (x, y, *start) = WORKLOADS[name], _tensors(name, device)
@@ -44,7 +44,8 @@ def mean_loss(model: nn.Module, x: Tensor, y: Tensor) -> float:
 
 def train(name: str, rounds: int, score: bool = False, device: str = "cpu") -> dict:
     model, x, y = prepared(name, device)
-    cohort, parameters = WORKLOADS[name].cohort, list(model.parameters())
+    cohort = WORKLOADS[name].cohort
+    parameters: list[Tensor] = list(model.parameters())
     state = [value for value in model.state_dict().values() if value.is_floating_point()]
     began = time.perf_counter()
     for _ in range(rounds):
@@ -84,23 +85,25 @@ def _losses(scenario: str) -> tuple[list[Callable[[Tensor], Tensor]], int]:
 
 
 def exact(scenario: dict, rounds: int) -> dict:
-    """The scenario's one method: `gd`, or `icgm`'s local solves alone. Seeds follow each other, so one is enough."""
+    """The gradient calls of the scenario's one method, `gd` or `icgm`. Seeds follow each other, so one is enough."""
     losses, size = _losses(json.dumps(scenario))
     (method,) = scenario["methods"].values()
 
-    def gradient(loss: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    def gradient(clients: Sequence[int], at: Tensor) -> Tensor:
         at = at.detach().requires_grad_()
-        return torch.autograd.grad(loss(at), at)[0]
+        first, *others = (torch.autograd.grad(losses[client](at), at)[0] for client in clients)
+        return sum(others, first) / len(clients) if others else first
 
-    x, steps, began = torch.zeros(size), 0, time.perf_counter()
+    torch.manual_seed(0)
+    everyone, x, steps = range(len(losses)), torch.zeros(size), 0
+    g, began = gradient(everyone, x), time.perf_counter()
     for _ in range(rounds):
         if method["algorithm"] == "gd":
-            x = x - method["lr"] / len(losses) * sum(gradient(loss, x) for loss in losses)
-            steps += len(losses)
-        else:
-            y, prox, shift = x, method["prox"], gradient(losses[1], x) - gradient(losses[0], x)
-            for _ in range(int(torch.empty(1).geometric_(1 / method["local_steps"]["mean"]))):
-                y = y - (gradient(losses[0], y) + shift + prox * (y - x)) / (prox + method["smoothness"])
-                steps += 1
-            x = y
+            x, steps = x - method["lr"] * gradient(everyone, x), steps + len(losses)
+            continue
+        y, prox, shift = x, method["prox"], g - gradient([0], x)
+        for _ in range(int(torch.empty(1).geometric_(1 / method["local_steps"]["mean"]))):
+            y, steps = y - (gradient([0], y) + shift + prox * (y - x)) / (prox + method["smoothness"]), steps + 1
+        cohort = torch.randperm(len(losses))[: method["cohort"]].tolist()
+        x, g = y, g + gradient(cohort, y) - gradient(cohort, x)
     return {"seconds": time.perf_counter() - began, "units": steps}

@@ -86,7 +86,7 @@ def train(name: str, rounds: int, score: bool = False, by_hand: bool = False) ->
     for _ in range(rounds):
         layers = play(layers, rng.choice(CLIENTS, cohort, replace=False), rng)
     jax.block_until_ready(layers)
-    found = {"seconds": time.perf_counter() - began, "units": rounds * cohort * STEPS}
+    found: dict = {"seconds": time.perf_counter() - began, "units": rounds * cohort * STEPS}
     found["version"] = f"FedJAX {version('fedjax')} on JAX {jax.__version__}"
     if score:
         found["loss"] = float(np.mean([jax.jit(_loss)(layers, client) for client in clients]))

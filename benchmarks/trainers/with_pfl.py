@@ -41,6 +41,6 @@ def train(name: str, rounds: int, score: bool = False) -> dict:
         send_metrics_to_platform=False,
     )
     seconds = time.perf_counter() - began
-    found = {"seconds": seconds, "units": rounds * cohort * STEPS}
+    found: dict = {"seconds": seconds, "units": rounds * cohort * STEPS}
     found["version"] = f"pfl {version('pfl')} on torch {torch.__version__}"
     return found | ({"loss": mean_loss(module, x, y)} if score else {})
