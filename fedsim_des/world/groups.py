@@ -13,11 +13,10 @@ from fedsim_des.world.availability import Availability
 from fedsim_des.world.distributions import Distribution
 from fedsim_des.world.levels import check_levels
 from fedsim_des.world.profiles import Profile, check_factor
-from fedsim_des.world.values import Units, Value, names_component, unit
+from fedsim_des.world.values import FACTOR, Units, Value, Written, names_component, unit
 
 DEFAULT_RATE = "10Mbit/s"
-_LINK, _FACTOR = Units(("s", "B/s"), "s"), Units(("",), "")
-_WRITTEN = str | float | list[str | float] | dict[str, Any]
+_LINK = Units(("s", "B/s"), "s")
 
 
 def _as_profile(value: Any) -> Profile | None:
@@ -41,7 +40,7 @@ def _as_profile(value: Any) -> Profile | None:
 
 def _speed(value: Any) -> Value | Profile:
     profile = _as_profile(value)
-    return _FACTOR.parse(value) if profile is None else check_factor(profile)
+    return FACTOR.parse(value) if profile is None else check_factor(profile)
 
 
 def _link(value: Any) -> Value | Profile:
@@ -56,12 +55,7 @@ def _link(value: Any) -> Value | Profile:
             )
         return profile.model_copy(update={"base": _LINK.parse(DEFAULT_RATE)})
     check_levels(profile, *((("B/s",), None) if profile.dimension else (("",), "")))
-    if profile.base is None:
-        return profile
-    try:
-        return profile.model_copy(update={"base": (_FACTOR if profile.dimension else _LINK).parse(profile.base)})
-    except ValueError as error:
-        raise InputError(str(error), ("base",)) from None
+    return profile.with_base_in(FACTOR if profile.dimension else _LINK)
 
 
 def _steady(units: Units) -> PlainValidator:
@@ -70,10 +64,10 @@ def _steady(units: Units) -> PlainValidator:
             raise ValueError("only 'speed', 'download' and 'upload' can follow a profile")
         return units.parse(value)
 
-    return PlainValidator(parse, json_schema_input_type=_WRITTEN)
+    return PlainValidator(parse, json_schema_input_type=Written)
 
 
-Link = Annotated[Any, PlainValidator(_link, json_schema_input_type=_WRITTEN)]
+Link = Annotated[Any, PlainValidator(_link, json_schema_input_type=Written)]
 Watts = Annotated[Any, _steady(Units(("W",), "W"))]
 
 
@@ -138,7 +132,7 @@ class Group(Options):
     """A duration per model-sized vector (`1s`), a rate (`20Mbit/s`), or a profile."""
     latency: Annotated[Any, _steady(Units(("s",), "s"))] = 0
     """The wait before each transfer's first byte."""
-    speed: Annotated[Any, PlainValidator(_speed, json_schema_input_type=_WRITTEN)] = 1
+    speed: Annotated[Any, PlainValidator(_speed, json_schema_input_type=Written)] = 1
     """A factor on the compute rate, or a profile of one."""
     stragglers: Stragglers | None = None
     """Jobs whose compute is slow by chance."""

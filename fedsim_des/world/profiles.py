@@ -17,7 +17,7 @@ from fedsim_des.world.curves import NEVER, Curve, Shifted, Table, to_ticks
 from fedsim_des.world.draws import Site, fold
 from fedsim_des.world.levels import Level, Source, check_levels
 from fedsim_des.world.processes import MOST_STATES, Chain, ChainCurve, DriftCurve
-from fedsim_des.world.values import Units, Value
+from fedsim_des.world.values import FACTOR, Units, Value
 
 Curves = Callable[[int], Curve]
 """From a client's index in its group to its curve."""
@@ -67,6 +67,13 @@ class Profile(Component, Source, family="profile"):
         if self.per == "group" or self.one_mean:
             return curves(0).mean
         return np.array([curves(index).mean for index in range(site.count)])
+
+    def with_base_in(self, units: Units) -> Self:
+        """Itself, with any `base` read in the units that its key calls for."""
+        try:
+            return self if self.base is None else self.model_copy(update={"base": units.parse(self.base)})
+        except ValueError as error:
+            raise InputError(str(error), ("base",)) from None
 
     def _table(self, shape: Iterable[tuple[float, float]]) -> Table:
         times, values = np.array(list(islice(shape, MOST_POINTS + 1)), float).reshape(-1, 2).T
@@ -217,12 +224,7 @@ def check_factor(profile: Profile) -> Profile:
     check_levels(profile, ("",), "")
     if profile.dimension:
         raise ValueError("this key takes plain factors, but the profile's values are rates")
-    if profile.base is None:
-        return profile
-    try:
-        return profile.model_copy(update={"base": Units(("",), "").parse(profile.base)})
-    except ValueError as error:
-        raise InputError(str(error), ("base",)) from None
+    return profile.with_base_in(FACTOR)
 
 
 def _check_timeline(profile: Profile) -> Profile:

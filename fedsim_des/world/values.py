@@ -15,6 +15,8 @@ from fedsim_des.world.draws import Site
 from fedsim_des.world.levels import check_levels
 
 Value = Quantity | tuple[Quantity, ...] | Distribution
+Written = str | float | list[str | float] | dict[str, Any]
+"""The forms that a value has in a scenario."""
 
 
 def names_component(value: Any) -> bool:
@@ -32,7 +34,7 @@ class Units:
     bare: str | None = None
 
     def validator(self) -> PlainValidator:
-        return PlainValidator(self.parse, json_schema_input_type=str | float | list[str | float] | dict[str, Any])
+        return PlainValidator(self.parse, json_schema_input_type=Written)
 
     def parse(self, value: Any) -> Value:
         if names_component(value):
@@ -61,6 +63,9 @@ class Units:
         if not parsed:
             raise ValueError("the list is empty; it needs an entry for each client")
         return tuple(parsed)
+
+
+FACTOR = Units(("",), "")
 
 
 def unit(value: Value) -> str:

@@ -1,5 +1,6 @@
 """Public image sets, which are downloaded once into the user's cache or read from a folder."""
 
+import gzip
 import hashlib
 import os
 import tarfile
@@ -12,7 +13,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from fedsim_des.core.errors import InputError, InputWarning
-from fedsim_des.core.files import COMPRESSIONS, reading
+from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
 from fedsim_des.problems.dataset import Raw, Rows, joined
 from fedsim_des.problems.sources.base import Stored
@@ -61,7 +62,7 @@ class Named(Stored):
         return paths
 
     def _verify(self, path: Path, name: str) -> None:
-        with (COMPRESSIONS[".gz"] if name.endswith("ubyte.gz") else open)(path, "rb") as file:
+        with (gzip.open if name.endswith("ubyte.gz") else open)(path, "rb") as file:
             found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
         if found != self.checksums[name]:
             raise ValueError(f"its MD5 is {found}, not {self.checksums[name]}")
@@ -144,7 +145,7 @@ class Emnist(Named, kind="emnist"):
         with reading(path, "EMNIST's gzip.zip"), ZipFile(path) as archive:
             if lacking := set(names) - set(archive.namelist()):
                 raise ValueError(f"it has no {min(lacking)}")
-            return [(COMPRESSIONS[".gz"](archive.open(name)).read(), f"{name} in {path}") for name in names]
+            return [(gzip.decompress(archive.read(name)), f"{name} in {path}") for name in names]
 
 
 class Cifar10(Named, kind="cifar10"):

@@ -43,11 +43,7 @@ class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
             return numbers(name, values, "the numbers 'computation' and 'communication'")
 
         devices = np.array([capacity(*device) for device in read_devices(path).items()])
-        devices = left_out.keep(devices, np.isfinite(devices).all(axis=1), "with a missing value")
-        devices = left_out.keep(devices, (devices > 0).all(axis=1), "out of range")
-        if not len(devices):
-            raise ValueError("no device has a positive 'computation' and 'communication'")
-        return devices
+        return left_out.keep_usable(devices, (devices > 0).all(axis=1))
 
 
 class JobTimes(TextReader[dict[str, list[float]]], Distribution, kind="job_times"):

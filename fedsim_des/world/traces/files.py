@@ -32,6 +32,14 @@ class LeftOut(Counter[str]):
         self[reason] += len(good) - int(np.count_nonzero(good))
         return records[good]
 
+    def keep_usable(self, records: np.ndarray, in_range: Any) -> np.ndarray:
+        """The rows that are complete and in range, of which there must be one."""
+        complete = np.isfinite(records).all(axis=1)
+        records = self.keep(self.keep(records, complete, "with a missing value"), in_range[complete], "out of range")
+        if not len(records):
+            raise ValueError("it has no usable record")
+        return records
+
     def keep_plausible_clocks(self, records: np.ndarray) -> np.ndarray:
         """Leave out the rows whose time, in the first column, is over a year and far from that of the others."""
         if not len(records):

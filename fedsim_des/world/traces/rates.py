@@ -125,22 +125,14 @@ class Trace(TextReader[Table], Profile, kind="trace"):
         return np.column_stack([times, table.numbers(value, gaps=True)])
 
 
-def _usable(rows: np.ndarray, possible: np.ndarray, left_out: LeftOut) -> np.ndarray:
-    complete = np.isfinite(rows).all(axis=1)
-    rows = left_out.keep(left_out.keep(rows, complete, "with a missing value"), possible[complete], "out of range")
-    if not len(rows):
-        raise ValueError("it has no usable record")
-    return rows
-
-
 def _byte_counts(rows: np.ndarray, left_out: LeftOut) -> Log:
-    moved, milliseconds = _usable(rows, (rows[:, 0] >= 0) & (rows[:, 1] > 0), left_out).T
+    moved, milliseconds = left_out.keep_usable(rows, (rows[:, 0] >= 0) & (rows[:, 1] > 0)).T
     return np.append(0, np.cumsum(milliseconds)) / 1000, moved / milliseconds * 1000
 
 
 def _packets(rows: np.ndarray, left_out: LeftOut) -> Log:
     """A packet stamped t crosses during the millisecond that ends at t, and the last stamp is the period."""
-    stamps = _usable(rows, rows[:, 0] >= 0, left_out)[:, 0]
+    stamps = left_out.keep_usable(rows, rows[:, 0] >= 0)[:, 0]
     if (stamps % 1).any() or not stamps.max():
         raise ValueError("expected whole numbers of milliseconds, the last of them above 0")
     starts, packets = np.unique((stamps - 1) % stamps.max(), return_counts=True)
@@ -152,7 +144,7 @@ def _packets(rows: np.ndarray, left_out: LeftOut) -> Log:
 
 def _samples(rows: np.ndarray, left_out: LeftOut) -> Log:
     """A value holds until the next time, and the last for the median step. Values at one time are averaged."""
-    rows = left_out.keep_plausible_clocks(_usable(rows, rows[:, 1] >= 0, left_out))
+    rows = left_out.keep_plausible_clocks(left_out.keep_usable(rows, rows[:, 1] >= 0))
     times, which = np.unique(rows[:, 0], return_inverse=True)
     times -= times[0]
     last = np.median(np.diff(times)) if len(times) > 1 else 1
