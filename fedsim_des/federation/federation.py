@@ -116,12 +116,12 @@ class Federation:
     def delegate(self, client: int) -> Selection:
         return Selection(np.array([client]), strategy="delegate")
 
-    def wait(self, clients: ArrayLike | None = None) -> None:
-        """Let time pass until a job ends, or one of `clients` (by default, anyone) comes online."""
+    def wait(self, clients: ArrayLike | None = None, until: float | None = None) -> None:
+        """Let time pass until a job ends, one of `clients` (by default, anyone) comes online, or the time `until`."""
         online = self._roster.next_online(None if clients is None else np.asarray(clients, dtype=np.int64))
-        if online is None and not self.exchange.books.flight:
+        if online is None and not self.exchange.books.flight and until is None:
             raise RunEnded("stalled", "no client that the method can use is online, and none ever will be")
-        self.exchange.advance(online)
+        self.exchange.advance(online if until is None else min(ticks(until), online or ticks(until)))
 
     def send(
         self, selection: Selection, work: Assignment, *, down: float | None = None, up: float | None = None
@@ -139,15 +139,24 @@ class Federation:
             for reply in self._contact(clients[first : first + capacity], selection.strategy, work, down, up, None)
         ]
 
-    def receive(self, or_online: bool = False) -> Reply | None:
-        """Wait for the next job to end; see its `arrived`. With `or_online`, None if someone comes online first."""
+    def receive(self, or_online: bool = False, until: float | None = None) -> Reply | None:
+        """Wait for the next job to end; see its `arrived`.
+
+        None if the time `until` comes first or, with `or_online`, if someone comes online first.
+        """
         inbox = self.exchange.books.inbox
         while not inbox:
             if or_online or not self.exchange.books.flight:
-                self.wait()
+                self.wait(until=until)
                 break
-            self.exchange.advance(None)
+            if not self.exchange.advance(None if until is None else ticks(until)):
+                break
         return self.exchange.take() if inbox else None
+
+    def cancel(self, client: int) -> None:
+        """Stop a client's job in flight, and free the client. What it has spent stays spent."""
+        (reply,) = (reply for reply in self.exchange.books.flight.values() if reply.client == client)
+        self.exchange.abandon(reply, cancel=True)
 
     async def use(self, replies: list[Reply], ahead: bool = False) -> None:
         """Mark arrived replies as used in this round, and compute their numbers.

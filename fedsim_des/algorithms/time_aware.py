@@ -1,0 +1,137 @@
+"""The recommended method. docs/time-aware.md gives its sources, an ablation and a league."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted
+from fedsim_des.algorithms.local import LocalTraining
+from fedsim_des.algorithms.table import Table
+from fedsim_des.algorithms.turns import Turns
+from fedsim_des.core.options import Count
+from fedsim_des.core.work import Descend, Vector
+from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.records import Reply
+from fedsim_des.federation.setting import Setting
+
+Part = Literal["correction", "folding", "times", "importance", "damping", "cancelling", "averaging"]
+RECENCY = 8
+"""The model is a mean of the iterates, with round r weighted by about r to this power."""
+LATEST = 1e9
+"""A job that would be given up later than this many seconds is never given up."""
+
+
+@dataclass
+class Sent:
+    """The server's iterate, its clock and its count of replies when a job went out."""
+
+    z: Vector
+    time: float
+    replies: int
+
+
+@dataclass
+class TimeAwareState(State):
+    z: Vector
+    """The iterate, which every reply moves. The model `x` is its average."""
+    variates: Table
+    turns: Turns
+    sent: dict[int, Sent] = field(default_factory=dict)
+    replies: int = 0
+
+
+class TimeAware(LocalTraining, kind="time_aware"):
+    """Asynchronous SCAFFOLD (Karimireddy et al. 2020) at FedAvg's traffic, with turns given by worth and speed.
+
+    Client i keeps c_i, its mean gradient in its last job; the server keeps a copy, and c, their weighted mean.
+    With h = steps lr, a free place goes to a client drawn in proportion to `p_i G_i / sqrt(t_i)`. It is sent one
+    vector, `y = z - h c`, repeats `y -= lr (grad f_i(y) - c_i)`, and returns y. On arrival,
+
+        z += (y - the z that it was sent from) / max(cohort, mean lag),      c_i -= (y - its start) / h.
+
+    Nothing moves only if each c_i is `grad f_i(z)` and c is 0: at a stationary point of the true objective, however
+    uneven the turns. A round is `cohort` replies, and ends by folding z into the model, a running average.
+    """
+
+    cohort: Count
+    """How many clients work at once, as far as they are online."""
+    without: tuple[Part, ...] = ()
+    """Parts of the method to leave out, for ablations."""
+
+    def check(self, setting: Setting) -> None:
+        super().check(setting)
+        check_cohort(self.cohort, setting, one_contact=False)
+
+    def reads_numbers(self) -> bool:
+        return self._has("importance")
+
+    def vectors_held(self, setting: Setting) -> int:
+        return 8 * self.cohort + ever_contacted(self.cohort, setting)
+
+    async def init(self, fed: Federation) -> TimeAwareState:
+        x = fed.model.x
+        return TimeAwareState(x, x, Table.filled(0 * x), Turns.blank(fed.clients))
+
+    async def step(self, state: TimeAwareState, fed: Federation) -> TimeAwareState:
+        for _ in range(self.cohort):
+            reply = self._next_reply(state, fed)
+            await fed.use([reply], ahead=True)
+            self._apply(state, fed, reply)
+        newest = (RECENCY + 1) / (RECENCY + 1 + fed.round) if self._has("averaging") else 1
+        return replace(state, x=state.x + newest * (state.z - state.x))
+
+    def _job(self, state: TimeAwareState, fed: Federation, client: int) -> Descend:
+        work = self.descent(fed, state.z)
+        work = work(client) if callable(work) else work
+        assert isinstance(work, Descend)
+        c, own = state.variates.mean, state.variates[client]
+        if not self._has("folding"):
+            return replace(work, shift=c - own)
+        return replace(work, start=state.z - work.steps * work.lr * c, shift=-own)
+
+    def _apply(self, state: TimeAwareState, fed: Federation, reply: Reply) -> None:
+        work, client, sent = reply.work, reply.client, state.sent.pop(reply.client)
+        assert isinstance(work, Descend)
+        assert work.shift is not None
+        importance = 0.0
+        if h := work.steps * work.lr:
+            gradient = -reply.update / h - work.shift
+            importance = float(np.linalg.norm(gradient - state.variates[client]))
+            if self._has("correction"):
+                state.variates.put(fed, client, gradient)
+        state.replies += 1
+        state.turns.note(fed, client, reply.duration, importance, state.replies - sent.replies)
+        # A delayed correction overshoots unless z takes at most one whole step while the average share is out.
+        reply.weight = 1 / max(self.cohort, float(state.turns.typical[2]) * self._has("damping"))
+        state.z = state.z + reply.weight * (reply.x - sent.z)
+
+    def _next_reply(self, state: TimeAwareState, fed: Federation) -> Reply:
+        """Fill the free places, replace jobs that are lost or overdue, and wait for one that arrives."""
+        while True:
+            if not fed.news_waiting and (vacant := self.cohort - fed.in_flight) and fed.any_available():
+                chosen = state.turns.draw(fed, vacant, self._has("times"), self._has("importance"))
+                fed.send(chosen, lambda client: self._job(state, fed, client), down=1 if self._has("folding") else 2)
+                state.sent |= dict.fromkeys(chosen.distinct(), Sent(state.z, fed.now, state.replies))
+            client, due = self._first_overdue(state)
+            reply = fed.receive(or_online=fed.in_flight < self.cohort, until=due)
+            if reply and reply.arrived:
+                return reply
+            if reply:
+                client = reply.client
+            elif due is not None and due <= fed.now + 1e-6:  # The clock rounds to nanoseconds.
+                fed.cancel(client)
+            else:
+                continue
+            state.turns.lost[client] += fed.now - state.sent.pop(client).time
+
+    def _first_overdue(self, state: TimeAwareState) -> tuple[int, float | None]:
+        """The client whose job is next to be given up, and when. The first few replies are no guide to that."""
+        if not (state.sent and state.turns.heard >= self.cohort and self._has("cancelling")):
+            return -1, None
+        clients = np.array(list(state.sent))
+        due = state.turns.patience(clients) + [sent.time for sent in state.sent.values()]
+        return int(clients[due.argmin()]), float(due.min()) if due.min() < LATEST else None
+
+    def _has(self, part: Part) -> bool:
+        return part not in self.without
