@@ -37,8 +37,6 @@ def json_schema() -> dict[str, Any]:
         for kind, member in family.kinds.items():
             definition = definitions[name(member)]
             definition["properties"] = {key: {"const": kind}, **definition.get("properties", {})}
-            # `defaults` may supply any option of a method, and its algorithm too.
-            definition["required"] = [] if family is Algorithm else [key, *definition.get("required", ())]
             if family is Algorithm:
                 definition["properties"]["tune"] = {"type": "object", "additionalProperties": {"type": "array"}}
         choices = [
@@ -49,6 +47,9 @@ def json_schema() -> dict[str, Any]:
         if family.expand.__func__ is not Component.expand.__func__:  # type: ignore[attr-defined]
             choices.append({"type": ["number", "string", "array"]})
         definitions[name(family)] = {"description": definitions[name(family)].get("description", ""), "anyOf": choices}
+    # Any key, a component's kind included, may come from `defaults` or from the scenario that this one extends.
+    for definition in definitions.values():
+        definition.pop("required", None)
     scenario = definitions.pop(name(Scenario))
     method = {"anyOf": [references[Algorithm, "validation"], {"type": "null"}]}
     scenario["properties"]["methods"]["additionalProperties"] = method
@@ -56,5 +57,4 @@ def json_schema() -> dict[str, Any]:
         "type": "string",
         "description": "Another scenario that this one is laid over.",
     }
-    scenario["anyOf"] = [{"required": scenario.pop("required")}, {"required": ["extends"]}]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **scenario, "$defs": definitions}

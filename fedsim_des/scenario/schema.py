@@ -36,9 +36,7 @@ Seeds = Annotated[SeedList, BeforeValidator(_seed_list, json_schema_input_type=i
 class Target(Options):
     """One metric and its threshold, such as `train_loss: 0.78`."""
 
-    model_config = ConfigDict(
-        json_schema_extra={"required": [], "additionalProperties": {"type": "number"}},
-    )
+    model_config = ConfigDict(json_schema_extra={"additionalProperties": {"type": "number"}})
 
     metric: str
     """The metric. `name: threshold` is short for this key and the next."""

@@ -185,7 +185,7 @@ def test_changed_arrays_in_a_closure_are_refused(simulate):
 def test_another_version_is_refused(simulate, monkeypatch):
     path, versions = simulate(ROUGH, timing_only=True).folder, manifest.versions()
     monkeypatch.setattr(manifest, "versions", lambda: versions | {"fedsim-des": "99"})
-    with pytest.raises(fd.InputError, match='fedsim-des was .* and is now "99"'):
+    with pytest.raises(fd.InputError, match=r'fedsim-des was .* and is now "99"'):
         simulate(ROUGH, out=path, timing_only=True)
 
 
