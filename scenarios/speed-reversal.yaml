@@ -1,5 +1,5 @@
 # What was learnt about the clients' speeds goes out of date. See docs/adaptive-sampling.md.
-description: Fast and slow clients trade places after two minutes, under a frozen and an online sampler
+description: Fast and slow clients trade places after eight minutes, under a frozen and an online sampler
 
 clients: 50
 seeds: 20
@@ -13,11 +13,11 @@ fleet:
   - name: fast at first
     share: 0.5
     compute: {kind: lognormal, median: 1s, sigma: 0.3}
-    speed: {kind: steps, points: [[0s, 1], [2min, 0.1]]}   # a job in progress changes pace too
+    speed: {kind: steps, points: [[0s, 1], [8min, 0.1]]}   # a job in progress changes pace too
   - name: slow at first
     share: 0.5
     compute: {kind: lognormal, median: 1s, sigma: 0.3}
-    speed: {kind: steps, points: [[0s, 0.1], [2min, 1]]}
+    speed: {kind: steps, points: [[0s, 0.1], [8min, 1]]}
 
 defaults: {cohort: 5, local_steps: 10, batch_size: 16, lr: 0.1, aggregation: unbiased}
 

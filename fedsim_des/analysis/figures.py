@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
 from fedsim_des.analysis.folder import Point
+from fedsim_des.analysis.sampling import distribution_figure, last_distribution
 from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
 from fedsim_des.analysis.wording import plain, point_name
 from fedsim_des.core.errors import InputError, unknown
@@ -121,6 +122,13 @@ class Plots:
         axes.set_xlabel("mean seconds a job")
         _legend(figure, bars)
         return figure
+
+    def sampling(self, method: str, seed: int | None = None, point: Point = None) -> Figure:
+        """A run's last recorded q, against the clients' times and against their importance."""
+        rows = last_distribution(self._results, self._results.run_index(method, seed, point))
+        if rows.empty:
+            raise InputError(f"'{method}' recorded no q: the samplers `statistical` and `adaptive` do")
+        return distribution_figure(rows)
 
     def timeline(self, method: str, seed: int | None = None, point: Point = None, jobs: int = 60) -> Figure:
         """The first `jobs` jobs of a run, a row for each client that had one."""

@@ -45,7 +45,7 @@ class Results(Folder):
 
     @cached_property
     def plot(self) -> "Plots":
-        """Figures: `curves`, `comparison`, `sweep`, `time_breakdown`, `timeline`, `progress` and `loss`."""
+        """Figures: `curves`, `comparison`, `sweep`, `time_breakdown`, `timeline`, `sampling` and more."""
         from fedsim_des.analysis.figures import Plots
 
         return Plots(self)

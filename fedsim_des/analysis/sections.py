@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fedsim_des.analysis.results import Results
+from fedsim_des.analysis.sampling import distribution_figure, last_distribution
 from fedsim_des.analysis.wording import Comparison, Table, number, percent, plain
 from fedsim_des.core.tables import COLUMNS
 
@@ -81,6 +82,13 @@ def clients(results: Results, comparison: Comparison) -> Blocks:
         yield _percentages("Each group's shares under each method.", groups, ["method", "group"], names)
 
 
+def sampling(results: Results, comparison: Comparison) -> Blocks:
+    for index, case in enumerate(results.cases):
+        if case.point == comparison.point and len(rows := last_distribution(results, case.runs[0])):
+            caption = f"{plain(case.method)}: a dot for each client of the first seed, with the server's estimates."
+            yield Picture(f"sampling-{index}", caption, distribution_figure(rows))
+
+
 def setup(results: Results, comparison: Comparison) -> Blocks:
     yield comparison.setup()
     fleet = _at(results, results.clients, comparison)
@@ -102,6 +110,7 @@ SECTIONS: dict[str, Callable[[Results, Comparison], Blocks]] = {
     "Curves": curves,
     "Where the time went": time_spent,
     "Participation and waste": clients,
+    "Sampling probabilities": sampling,
     "Methods and fleet": setup,
 }
 

@@ -33,6 +33,15 @@ def test_statistical_follows_share_and_norm(simulate):
     np.testing.assert_allclose(rows["q"], importance / importance.sum())
 
 
+def test_q_is_plotted_and_reported(simulate):
+    results = simulate(study(6, {"uniform": {}, "m": adaptive(c=1)}), report=True)
+    dots = results.plot.sampling("m").axes[0].collections[0].get_offsets()
+    np.testing.assert_allclose(dots, last_q(results)[["job_time", "q"]])
+    assert "Sampling probabilities" in (results.folder / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(InputError, match="recorded no q"):
+        results.plot.sampling("uniform")
+
+
 def test_a_given_c_skips_the_pilots_and_weights_follow_q(simulate):
     results = simulate(study(150, {"m": adaptive(c=0, guard=False)}))
     rows, jobs = last_q(results), results.jobs.query("round > 130")
@@ -64,13 +73,8 @@ def test_charged_pilots_are_on_the_books_and_the_best_goes_on(simulate):
 
 
 def test_training_goes_on_from_the_better_pilot(simulate):
-    results = simulate(
-        study(
-            5,
-            {"m": adaptive(pilot_rounds=2) | {"lr": {"kind": "cosine", "initial": 0.1, "rounds": 2}, "cohort": 8}},
-            seeds=6,
-        )
-    )
+    training = {"lr": {"kind": "cosine", "initial": 0.1, "rounds": 2}, "cohort": 8, "batch_size": "full"}
+    results = simulate(study(5, {"m": adaptive(pilot_rounds=2) | training}, seeds=6))
     losses = results.metrics.pivot(index="seed", columns="round", values="train_loss")
     # The rate is 0 from a model's third round on, so the last round shows which model was taken.
     assert (losses[2] < losses[4]).any()
