@@ -43,8 +43,8 @@ class Arrays:
         return array
 
     def tensor(self, array: Array) -> Any:
-        """The same memory, for torch."""
-        return _torch().from_numpy(array)
+        """The same memory, for torch; a copy if it is read-only, which torch does not support."""
+        return _torch().from_numpy(array if array.flags.writeable else array.copy())
 
     def from_tensor(self, tensor: Any) -> Array:
         return tensor.numpy()
@@ -59,7 +59,7 @@ class Arrays:
 
     def column(self, values: Sequence[float]) -> Array:
         """A factor for each lane; a plain number if they agree, which is quicker."""
-        return values[0] if min(values) == max(values) else self.floats(values)[:, None]
+        return float(values[0]) if min(values) == max(values) else self.floats(values)[:, None]
 
     def empty(self, *shape: int) -> Array:
         return np.empty(shape, self.dtype)

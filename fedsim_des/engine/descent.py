@@ -57,8 +57,8 @@ def descents(path: Path, tasks: Sequence[Task]) -> list[Result]:
 
 
 def is_affine(path: Path, work: Descend) -> bool:
-    """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, which needs no gradient in memory."""
-    return work.optimizer in _PLAIN and not (work.best or path.objective.penalty or "grad_norm" in work.statistics)
+    """Whether each iterate is a fixed combination of the last one, the data's gradient, the shift and the anchor."""
+    return work.optimizer in _PLAIN and not (work.best or path.objective.penalty)
 
 
 def _gradient(path: Path, at: Stack, pieces: Iterable[Batch], into: Stack, tally: "_Tally | None") -> None:
@@ -69,11 +69,7 @@ def _gradient(path: Path, at: Stack, pieces: Iterable[Batch], into: Stack, tally
         else:
             path.add_gradient(at, batch, into)
     if tally and tally.wants_norms:
-        tally.norms.append(_squared_norms(path, into.flat))
-
-
-def _squared_norms(path: Path, vectors: Array) -> Array:
-    return (np if isinstance(vectors, np.ndarray) else path.xp.linalg).vecdot(vectors, vectors)
+        tally.norms.append(path.squared_norms(into.flat))
 
 
 def _rows(path: Path, vectors: Array) -> list[Vector]:
@@ -107,7 +103,8 @@ class _Descent:
             self.anchor = arrays.stack([work.start if work.anchor is None else work.anchor for work in works])
         if first.best:
             self.best = self.y.flat + 0
-        self.folded = whole and is_affine(path, first)
+        self.folded = whole and is_affine(path, first) and not tally.wants_norms
+        """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, with no gradient in memory."""
         if self.folded:
             self._fold(works)
         self.bracket = self.y if self.folded else path.bind(arrays.aligned(len(works), path.size))
@@ -145,7 +142,7 @@ class _Descent:
         if self.prox is not None:
             bracket += self.prox * (y - self.anchor)
         if self.best is not None and self.count:
-            self._keep_best(y, _squared_norms(self.path, bracket)[:, None])
+            self._keep_best(y, self.path.squared_norms(bracket)[:, None])
         self.count += 1
         if self.optimizer:
             bracket = self._direction(self.optimizer, y, bracket)
@@ -161,7 +158,7 @@ class _Descent:
     def _direction(self, optimizer: LocalOptimizer, y: Array, gradient: Array) -> Array:
         xp = self.path.xp
         if optimizer.clip:
-            gradient *= (optimizer.clip / (xp.sqrt(_squared_norms(self.path, gradient)) + 1e-6)).clip(max=1)[:, None]
+            gradient *= (optimizer.clip / (xp.sqrt(self.path.squared_norms(gradient)) + 1e-6)).clip(max=1)[:, None]
         if optimizer.weight_decay:
             gradient += optimizer.weight_decay * y
         if self.count == 1:

@@ -8,7 +8,8 @@ and it is enough to follow Z = W X', A and c. A step reads columns of Z, and add
 and times rows of the identity to A. That is a linear layer with about 2 n inputs, which the usual rule can train.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -63,7 +64,8 @@ class Dual:
     def pays(self, tasks: Sequence[Task], width: int) -> bool:
         """By a count of multiplications, in which X X' serves two jobs."""
         works: list[Any] = [task.work for task in tasks]
-        if not descent.is_affine(self.path, works[0]):
+        shifted = any(work.shift is not None or work.anchor is not None for work in works)
+        if not descent.is_affine(self.path, works[0]) or (shifted and "grad_norm" in works[0].statistics):
             return False
         rows = max(len(task.instance.rows_of(task.client)) for task in tasks)
         read = width * sum(work.steps for work in works) / len(works)
@@ -85,13 +87,33 @@ class Dual:
             instance = _OneClient(train, given.offsets, given.shares, given.task, given.outputs)
             terms: Any = {name: self._enter(task, name, data[-1], n) for name in _TERMS}
             narrowed.append(Task(instance, task.seed, task.client, task.number, replace(task.work, **terms)))
-        results = descent.descents(self._narrowed(n), narrowed)
+        path: Any = copy(self._narrowed(n))
+        if "grad_norm" in tasks[0].work.statistics:  # type: ignore[union-attr]
+            path.squared_norms = self._norms(tasks, narrowed, n)
+        results = descent.descents(path, narrowed)
         for result, task, own in zip(results, tasks, data, strict=True):
             result.x = self._leave(task, result.x, own, n)
         return results
 
     def _narrow(self, n: int) -> Fused:
         return self.path.with_first(_Lookup(self.path.arrays, 2 * n + _SPARE, self.units, self.path.layers[0].bias))
+
+    def _norms(self, tasks: Sequence[Any], narrowed: Sequence[Any], n: int) -> Callable[[NDArray], NDArray]:
+        """Without shift and anchor, |c0 start + A X|^2 = c0^2 |start|^2 + c0 <A, start X'> + <A, Z>."""
+        starts = [self._split(task.work.start, self.inputs)[0].ravel() for task in tasks]
+        lengths = np.array([start @ start for start in starts])
+        outputs = np.array([self._split(task.work.start, 2 * n + _SPARE)[0][:, :n] for task in narrowed])
+
+        def squared_norms(flat: NDArray) -> NDArray:
+            lanes, end = len(flat), self.units * (2 * n + _SPARE)
+            weight, rest = flat[:, :end].reshape(lanes, self.units, -1), flat[:, end:]
+            z, a, c = weight[:, :, :n], weight[:, :, n : 2 * n], weight[:, 0, 2 * n]
+            norms = np.vecdot(a, z).sum(1) + np.vecdot(rest, rest)
+            if self.path.objective.l2:  # Otherwise a gradient's c0 is zero.
+                norms += c * (c * lengths[:lanes] + np.vecdot(a, outputs[:lanes]).sum(1))
+            return abs(norms)
+
+        return squared_norms
 
     def _gram(self, task: Task, data: NDArray) -> NDArray:
         known = self._grams.setdefault(task.instance, {})

@@ -165,7 +165,10 @@ def _head(objective: Objective, arrays: Arrays, instance: Instance, outputs: int
     if instance.train.x.dtype.kind != "f" or (instance.task == "classification" and instance.train.y.ndim > 1):
         raise Unfusable
     if objective.loss:
-        return heads.UserLoss(arrays, objective.sample_losses(instance.task))
+        head = heads.UserLoss(arrays, objective.sample_losses(instance.task))
+        if not head.is_separable(objective.probe(instance)[1], outputs):
+            raise Unfusable
+        return head
     if instance.task == "regression":
         return heads.SquaredError(arrays)
     return heads.Sigmoid(arrays) if outputs == 1 else heads.Softmax(arrays)

@@ -89,6 +89,12 @@ class UserLoss(Head):
         super().__init__(arrays)
         self.loss = loss
 
+    def is_separable(self, y: Array, outputs: int) -> bool:
+        """Whether a sample's loss is the same in any batch, without which lanes and padding would mix."""
+        z = self.arrays.tensor(self.arrays.floats(np.sin(np.arange(len(y) * outputs)).reshape(len(y), outputs)))
+        y = y.to(z.device)
+        return bool(self.loss(z, y)[:5].allclose(self.loss(z[:5], y[:5]), rtol=1e-4, atol=1e-6))
+
     def __call__(self, z: Array, targets: Array, weights: Array, losses: bool) -> Array:
         import torch
 

@@ -22,7 +22,7 @@ _MOST_VALUES = 2**17
 class Mapped(Path):
     """Takes the blocks of training that it is quicker on, and leaves the rest to `looped`."""
 
-    least_lanes = 4
+    least_lanes = 8
 
     def __init__(self, looped: Looped) -> None:
         super().__init__(looped.objective, looped.arrays)

@@ -118,6 +118,9 @@ class Path:
         """A copy of one lane's outputs, for the user's metrics."""
         raise NotImplementedError
 
+    def squared_norms(self, flat: Array) -> Array:
+        return (np if self.xp is np else self.xp.linalg).vecdot(flat, flat)
+
     def regulariser_gradient(self, flat: Array, out: Array) -> None:
         self.xp.multiply(flat, self.objective.l2, out=out)
         if self.objective.penalty:

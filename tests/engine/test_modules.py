@@ -163,7 +163,7 @@ def test_module_matches_a_plain_loop_and_loads_again(kit, name):
     model, data, path = MODULES[name]
     objective, instance = (
         Objective(model=model, dtype="float64", l2=0.01),
-        kit.make_instance(**data, sizes=(9, 6, 0, 3, 1)),
+        kit.make_instance(**data, sizes=(9, 6, 0, 3, 1, 4, 5, 4)),
     )
     objective.check(instance)
     engine = Engine(objective, instance)
@@ -197,7 +197,7 @@ def test_both_kinds_of_convolution_match_with_ties_in_pooling(kit, monkeypatch, 
 @pytest.mark.parametrize("name", ["functional", "residual", "batchnorm", "tied lstm"])
 def test_modules_on_a_torch_device(kit, name, device):
     model, data, _ = MODULES[name]
-    instance = kit.make_instance(**data, sizes=(9, 6, 0, 3, 1))
+    instance = kit.make_instance(**data, sizes=(9, 6, 0, 3, 1, 4, 5, 4))
     compare(kit, Engine(Objective(model=model, dtype="float64"), instance, device), instance)
 
 
@@ -214,6 +214,7 @@ def test_wide_layers_match_with_few_steps_and_many(kit, monkeypatch, model, dtyp
     for steps, dual in [(0, False), (12, True)]:
         works = [
             Descend(start, steps + 1, 0.01, 24),
+            Descend(start, steps + 1, 0.01, 24, prox=0.2, statistics=frozenset({"loss", "grad_norm"})),
             Descend(start, steps, 0.02, 24, prox=0.5, shift=shift),
             Descend(start, steps + 2, 0.01, 24, epochs=True, prox=0.5, anchor=anchor),
         ]
@@ -222,6 +223,25 @@ def test_wide_layers_match_with_few_steps_and_many(kit, monkeypatch, model, dtyp
         for task, found in zip(tasks, engine.run(tasks), strict=True):
             assert found.x.dtype == dtype
             kit.assert_same(found, kit.plain_result(objective, task), tolerance)
+
+
+def test_a_loss_that_couples_samples_sees_only_its_own_batch(kit):
+    def balanced(z, y):
+        return functional.cross_entropy(z, y, reduction="none") / (y[:, None] == y).sum(1)
+
+    instance = kit.make_instance(sizes=(9, 6, 3, 1, 4, 5, 4, 7))
+    compare(
+        kit, Engine(Objective(model={"kind": "mlp", "hidden": 4}, loss=balanced, dtype="float64"), instance), instance
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["cnn", "batchnorm"])
+def test_read_only_data(kit, name):
+    model, data, _ = MODULES[name]
+    instance = kit.make_instance(**data, sizes=(200, 1))
+    instance.train.x.flags.writeable = instance.train.y.flags.writeable = False
+    compare(kit, Engine(Objective(model=model, dtype="float64"), instance), instance)
 
 
 def test_batchnorm_trains_on_one_row_and_keeps_whole_counters(kit):
