@@ -9,7 +9,7 @@ from benchmarks.harness import Bench, Found, figure, print_head
 from benchmarks.workloads import FLEET
 
 COLUMNS = ["case", "ten times the", "small, s", "usual, s", "ten times, s", "growth", "peak MB: usual, ten times"]
-ROUNDS = 70
+ROUNDS = 50
 Call = tuple[str, Found]
 """A function in a measured process, and its arguments."""
 Case = Callable[[float], Call]

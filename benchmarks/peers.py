@@ -34,7 +34,7 @@ def run(bench: Bench) -> None:
     versions = dict.fromkeys(each.get("version") for found in raced.values() for each in found.values())
     print(f"\nThe limit is this core's {gflops:.0f} GFLOP/s. Peers: {'; '.join(filter(None, versions))}.")
     print("They run seeds one after another, so their time for a step does not depend on how many there are.")
-    print(f"The column '{BY_HAND}' is no simulator and no peer: it is each job written as one compiled `lax.scan`.")
+    print(f"The column '{BY_HAND}' is no simulator and no peer: each job of a dense model, compiled as one `lax.scan`.")
     if missing := [peer for peer, python in bench.pythons.items() if not python.exists()]:
         print(f"Skipped: {', '.join(missing)}. `make peers` installs them.")
     print_head("Training loss, from the same data and first model", ["workload", "rounds", "fedsim-des", *others])
@@ -54,7 +54,6 @@ def _contest(bench: Bench, name: str, gflops: float, raced: dict[str, dict[str, 
     for label, peer in PEERS.items():
         if peer and bench.pythons[peer].exists():
             entrants[label] = Entrant(f"trainers.with_{peer}:train", {"name": name}, bench.pythons[peer])
-    # XLA's convolutions inside a loop are far slower than outside one.
     if "FedJAX" in entrants and name != "lenet":
         entrants[BY_HAND] = Entrant(
             "trainers.with_fedjax:train", {"name": name, "by_hand": True}, bench.pythons["fedjax"]
