@@ -26,7 +26,7 @@ class Arrays:
     xp: Any = np
     device: Any = "cpu"
     on_host = True
-    matmul: Any = staticmethod(np.matmul)
+    matmul: Any = staticmethod(blas.matmul)
     product: Any = staticmethod(blas.product)
     accumulate: Any = staticmethod(blas.accumulate)
 

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.engine.arrays import Array
+from fedsim_des.engine.blas import Apart
 from fedsim_des.engine.draws import Indices, calls, positions
 from fedsim_des.engine.path import Batch, Path
 from fedsim_des.engine.task import Task
 
 _PHASE = 64
 """The most steps whose targets and losses are held at once."""
+_LARGE = 2**15
+"""The values in a lane from which stacking costs more than a loop over the lanes."""
 _count = lru_cache(maxsize=64)(np.arange)
 Phase = tuple[int, Array, Iterator[Any]]
 
@@ -72,24 +75,34 @@ class _Held(Batches):
         alike = all(
             s.x is splits[0].x and np.array_equal(own, rows[0]) for s, own in zip(splits[1:], rows[1:], strict=True)
         )
-        count = 1 if alike else len(rows)
-        self.x = self._gather([split.x for split in splits[:count]], rows[:count])
-        self.y = self._gather([split.y for split in splits], rows)
+        lanes = [(split.x, own) for split, own in zip(splits, rows, strict=True)]
+        if alike:
+            self.x = self._lane(*lanes[0])[None]
+        elif path.reads_apart and self.width * splits[0].x[0].size >= _LARGE:
+            self.x = Apart(self._lane(*lane).reshape(self.width, -1) for lane in lanes)
+        else:
+            self.x = self._stack(lanes)
+        self.y = self._stack([(split.y, own) for split, own in zip(splits, rows, strict=True)])
 
-    def _gather(self, sources: list[NDArray], rows: list[Indices]) -> Array:
-        arrays, first = self.arrays, rows[0]
-        if len(rows) == 1 and len(first) and first[-1] - first[0] < len(first) and (first[1:] > first[:-1]).all():
-            return arrays.resident(sources[0])[None, first[0] : first[-1] + 1]
-        out = arrays.aligned(len(rows), self.width, *sources[0].shape[1:], like=arrays.resident(sources[0]))
-        for lane, source, own in zip(out, sources, rows, strict=True):
-            if len(own) < self.width:  # Padding repeats a row, as zeros could be outside the domain of the loss.
-                own = np.pad(own, (0, self.width - len(own)), "edge" if len(own) else "constant")
-            arrays.take(arrays.resident(source), arrays.put(own), lane)
+    def _lane(self, source: NDArray, rows: Indices) -> Array:
+        """Consecutive rows are read where they lie, with the next ones as padding."""
+        if len(rows) and rows[0] + self.width <= len(source) and (rows - rows[0] == _count(len(rows))).all():
+            return self.arrays.resident(source)[rows[0] : rows[0] + self.width]
+        return self._stack([(source, rows)])[0]
+
+    def _stack(self, lanes: list[tuple[NDArray, Indices]]) -> Array:
+        arrays, like = self.arrays, self.arrays.resident(lanes[0][0])
+        out = arrays.aligned(len(lanes), self.width, *like.shape[1:], like=like)
+        for lane, (source, rows) in zip(out, lanes, strict=True):
+            if len(rows) < self.width:  # Padding repeats rows, as zeros could be outside the domain of the loss.
+                rows = rows.take(_count(self.width), mode="clip") if len(rows) else np.zeros(self.width, np.int64)
+            arrays.take(arrays.resident(source), arrays.put(rows), lane)
         return out
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         lanes = weights.shape[1]
-        batch = Batch(self.x[:lanes], self.path.encode(self.y[None, :lanes])[0], weights[0], filled.item())
+        x = Apart(self.x[:lanes]) if type(self.x) is Apart else self.x[:lanes]
+        batch = Batch(x, self.path.encode(self.y[None, :lanes])[0], weights[0], filled.item())
         return repeat([batch], last - first)
 
     def plain(self) -> Iterator[tuple[Array, Array]]:

@@ -19,6 +19,28 @@ _SMALL_DOTS = 1200
 _NARROW = 64
 
 
+class Apart(list[NDArray]):
+    """A stack of matrices that stay where they are. It can be the right factor of any product here."""
+
+    ndim = 3
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self[0].shape
+
+    @property
+    def mT(self) -> "Apart":
+        return Apart(matrix.T for matrix in self)
+
+
+def matmul(a: NDArray, b: Any, out: NDArray) -> NDArray:
+    if type(b) is not Apart:
+        return np.matmul(a, b, out)
+    for factors in zip(a, b, out, strict=False):
+        np.matmul(*factors)
+    return out
+
+
 @cache
 def has_small_kernels() -> bool:
     kernels = {library["architecture"] for library in ThreadpoolController().select(internal_api="openblas").info()}
@@ -36,8 +58,10 @@ def _tile(rows: int, inner: int, columns: int, dots: bool) -> int:
     return next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
 
 
-def product(a: NDArray, b: NDArray, out: NDArray) -> NDArray:
+def product(a: NDArray, b: Any, out: NDArray) -> NDArray:
     """`out[:] = a @ b`, for stacks of matrices."""
+    if type(b) is Apart:
+        return matmul(a, b, out)
     rows, columns, inner = out.shape[-2], out.shape[-1], a.shape[-1]
     if columns > _NARROW:
         return product(b.mT, a.mT, out.mT).mT if rows <= _NARROW else np.matmul(a, b, out)

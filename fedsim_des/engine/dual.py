@@ -58,7 +58,7 @@ class Dual:
 
     @classmethod
     def of(cls, path: Any) -> "Dual | None":
-        fits = isinstance(path, Fused) and path.xp is np and isinstance(path.layers[0], Linear)
+        fits = isinstance(path, Fused) and path.reads_apart
         return cls(path) if fits and path.layers[0].products >= _LEAST_WEIGHTS else None
 
     def pays(self, tasks: Sequence[Task], width: int) -> bool:
@@ -88,6 +88,7 @@ class Dual:
             terms: Any = {name: self._enter(task, name, data[-1], n) for name in _TERMS}
             narrowed.append(Task(instance, task.seed, task.client, task.number, replace(task.work, **terms)))
         path: Any = copy(self._narrowed(n))
+        path.reads_apart = False
         if "grad_norm" in tasks[0].work.statistics:  # type: ignore[union-attr]
             path.squared_norms = self._norms(tasks, narrowed, n)
         results = descent.descents(path, narrowed)

@@ -27,8 +27,9 @@ class Sweep:
     def __init__(self, instance: Instance, name: str) -> None:
         self.split: Split = getattr(instance, name)
         rows = self.split.rows
+        self.equal = name != "train"
         self.shares = np.full(len(rows), 1 / len(rows))
-        if name == "train":
+        if not self.equal:
             self.shares = np.repeat(instance.shares / np.maximum(instance.samples, 1), instance.samples)
         self.start, end = int(rows.min()), int(rows.max()) + 1
         self.consecutive = len(rows) >= 0.75 * (end - self.start)
@@ -42,6 +43,8 @@ class Sweep:
         return np.bincount(self.own, self.shares, self.length)
 
     def mean(self, values: NDArray) -> float:
+        if self.equal:  # Exact, so that an accuracy meets a target that it equals.
+            return float(values[self.own].mean(dtype=np.float64))
         mean = float(self.weights @ values)
         return mean if np.isfinite(mean) else float(self.shares @ values[self.own])
 

@@ -34,6 +34,7 @@ class Fused(Path):
         self.head = _head(objective, arrays, instance, built[-1].values)
         self.products = sum(layer.products for layer in built)
         self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
+        self.reads_apart = arrays.xp is np and isinstance(built[0], layers.Linear)
         self.uses_torch = arrays.xp is not np or not isinstance(built[0], layers.Linear | thin.Convolution)
         self.room, self.outer_room = (
             room // arrays.dtype.itemsize for room in (_CACHES if arrays.on_host else _DEVICE)

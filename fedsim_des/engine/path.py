@@ -48,6 +48,8 @@ class Path:
     size: int
     """The number of trainable parameters."""
     uses_torch = True
+    reads_apart = False
+    """Whether a batch's x may be `blas.Apart`."""
     least_lanes = 1
     """Fewer jobs than this are quicker one by one."""
     piece = 4096

@@ -82,6 +82,20 @@ def test_mixed_work_matches_a_plain_loop(kit, case, device):
             kit.assert_same(found, plain)
 
 
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize(("model", "outputs"), [("binary_logistic", 2), ("logistic", 30)])
+def test_large_clients_match_whether_or_not_their_rows_are_consecutive(kit, model, outputs, in_order):
+    objective, rng = Objective(model=model, dtype="float64", l2=0.01), np.random.default_rng(0)
+    instance = kit.make_instance((3, 200), outputs, sizes=(70, 64, 60))
+    if in_order:
+        instance.train.rows[:] = 50 + np.arange(194)
+    works = all_work(rng, objective.sizes(instance)[0])
+    for clients in [(0, 1, 2), (1, 1)]:
+        tasks = [Task(instance, 0, client, 0, work) for client in clients for work in works]
+        for task, found in zip(tasks, Engine(objective, instance).run(tasks), strict=True):
+            kit.assert_same(found, kit.plain_result(objective, task))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_evaluation_matches_a_plain_loop(kit, case, device):
     objective, instances, _, _ = case
