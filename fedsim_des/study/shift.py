@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,12 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
 
 
 def warm_up(plan: Plan) -> None:
-    if not plan.setups[0].setting.timing_only:
-        import fedsim_des.engine.engine  # noqa: F401
+    """Pay for the slow imports, which would otherwise count as the cost of every shift."""
+    setup = plan.setups[0]
+    if setup.scenario.problem and not setup.setting.timing_only:
+        import_module("fedsim_des.engine.engine")
+        if not setup.scenario.problem.model.flat_input:
+            import_module("torch")
 
 
 def crashed(plan: Plan, group: Group, reason: str) -> Yield:

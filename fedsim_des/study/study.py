@@ -15,8 +15,8 @@ from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.setup import prepare
 from fedsim_des.study.tuning import Search, searches
 
-PROCESS_BYTES = 400 * 2**20
-"""What a worker takes before it holds any data: Python and its libraries."""
+PROCESS_BYTES = 512 * 2**20
+"""What a worker takes besides its data: Python, its libraries and the engine's caches."""
 CLIENT_BYTES = 200
 
 
