@@ -8,27 +8,31 @@ import numpy as np
 from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted
 from fedsim_des.algorithms.local import LocalTraining
 from fedsim_des.algorithms.table import Table
-from fedsim_des.algorithms.turns import Turns
+from fedsim_des.algorithms.turns import Measures, Turns
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend, Vector
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
 
-Part = Literal["correction", "folding", "times", "importance", "damping", "cancelling", "averaging"]
+Part = Literal["correction", "folding", "restarts", "times", "importance", "damping", "cancelling", "averaging"]
 RECENCY = 8
 """The model is a mean of the iterates, with round r weighted by about r to this power."""
+LEASH = 1.5
+"""A corrected job that moves this many times as far as a plain one is discarded, and its client starts afresh."""
 LATEST = 1e9
 """A job that would be given up later than this many seconds is never given up."""
 
 
 @dataclass
 class Sent:
-    """The server's iterate, its clock and its count of replies when a job went out."""
+    """A job in flight."""
 
-    z: Vector
+    origin: Vector
+    """The point from which its move is measured."""
     time: float
     replies: int
+    """How many replies had been applied when it went out."""
 
 
 @dataclass
@@ -45,10 +49,10 @@ class TimeAware(LocalTraining, kind="time_aware"):
     """Asynchronous SCAFFOLD (Karimireddy et al. 2020) at FedAvg's traffic, with turns given by worth and speed.
 
     Client i keeps c_i, its mean gradient in its last job; the server keeps a copy, and c, their weighted mean.
-    With h = steps lr, a free place goes to a client drawn in proportion to `p_i G_i / sqrt(t_i)`. It is sent one
-    vector, `y = z - h c`, repeats `y -= lr (grad f_i(y) - c_i)`, and returns y. On arrival,
+    A free place goes to a client drawn in proportion to `p_i G_i / sqrt(t_i)`. It is sent one vector,
+    `s = z - (steps - 1) lr c`, repeats `y -= lr (grad f_i(y) - c_i)` from there, and returns y. With c as it was then,
 
-        z += (y - the z that it was sent from) / max(cohort, mean lag),      c_i -= (y - its start) / h.
+        z += (y - s - steps lr c) / max(cohort, mean lag),      c_i -= (y - s) / (steps lr).
 
     Nothing moves only if each c_i is `grad f_i(z)` and c is 0: at a stationary point of the true objective, however
     uneven the turns. A round is `cohort` replies, and ends by folding z into the model, a running average.
@@ -74,45 +78,56 @@ class TimeAware(LocalTraining, kind="time_aware"):
         return TimeAwareState(x, x, Table.filled(0 * x), Turns.blank(fed.clients))
 
     async def step(self, state: TimeAwareState, fed: Federation) -> TimeAwareState:
-        for _ in range(self.cohort):
+        while state.replies < (fed.round + 1) * self.cohort:
             reply = self._next_reply(state, fed)
             await fed.use([reply], ahead=True)
             self._apply(state, fed, reply)
         newest = (RECENCY + 1) / (RECENCY + 1 + fed.round) if self._has("averaging") else 1
         return replace(state, x=state.x + newest * (state.z - state.x))
 
-    def _job(self, state: TimeAwareState, fed: Federation, client: int) -> Descend:
+    def _assign(self, state: TimeAwareState, fed: Federation, client: int) -> Descend:
         work = self.descent(fed, state.z)
         work = work(client) if callable(work) else work
         assert isinstance(work, Descend)
         c, own = state.variates.mean, state.variates[client]
-        if not self._has("folding"):
+        # SCAFFOLD adds c at every step. Here the server adds it: for the last step afterwards, for the others before.
+        folded = self._has("folding")
+        origin = state.z + work.lr * c if folded else state.z
+        state.sent[client] = Sent(origin, fed.now, state.replies)
+        if not folded:
             return replace(work, shift=c - own)
-        return replace(work, start=state.z - work.steps * work.lr * c, shift=-own)
+        return replace(work, start=origin - work.steps * work.lr * c, shift=-own)
 
     def _apply(self, state: TimeAwareState, fed: Federation, reply: Reply) -> None:
         work, client, sent = reply.work, reply.client, state.sent.pop(reply.client)
         assert isinstance(work, Descend)
         assert work.shift is not None
-        importance = 0.0
+        variates, turns, update = state.variates, state.turns, reply.update
+        moved, importance = float(np.linalg.norm(update)), 0.0
+        reach = turns.of(client).reach if client in variates.rows else moved
+        # On a loss that is not convex, c_i can push its client uphill, grow from that, and push harder.
+        if client in variates.rows and self._has("restarts") and not moved <= LEASH * max(reach, turns.typical.reach):
+            variates.put(fed, client, variates.blank)
+            del variates.rows[client]
+            reply.outcome = "late"
+            return
         if h := work.steps * work.lr:
-            gradient = -reply.update / h - work.shift
-            importance = float(np.linalg.norm(gradient - state.variates[client]))
+            gradient = -update / h - work.shift
+            importance = float(np.linalg.norm(gradient - variates[client]))
             if self._has("correction"):
-                state.variates.put(fed, client, gradient)
+                variates.put(fed, client, gradient)
         state.replies += 1
-        state.turns.note(fed, client, reply.duration, importance, state.replies - sent.replies)
+        turns.note(fed, client, Measures(reply.duration, importance, state.replies - sent.replies, reach))
         # A delayed correction overshoots unless z takes at most one whole step while the average share is out.
-        reply.weight = 1 / max(self.cohort, float(state.turns.typical[2]) * self._has("damping"))
-        state.z = state.z + reply.weight * (reply.x - sent.z)
+        reply.weight = 1 / max(self.cohort, turns.typical.lag * self._has("damping"))
+        state.z = state.z + reply.weight * (reply.x - sent.origin)
 
     def _next_reply(self, state: TimeAwareState, fed: Federation) -> Reply:
         """Fill the free places, replace jobs that are lost or overdue, and wait for one that arrives."""
         while True:
             if not fed.news_waiting and (vacant := self.cohort - fed.in_flight) and fed.any_available():
                 chosen = state.turns.draw(fed, vacant, self._has("times"), self._has("importance"))
-                fed.send(chosen, lambda client: self._job(state, fed, client), down=1 if self._has("folding") else 2)
-                state.sent |= dict.fromkeys(chosen.distinct(), Sent(state.z, fed.now, state.replies))
+                fed.send(chosen, lambda client: self._assign(state, fed, client), down=1 if self._has("folding") else 2)
             client, due = self._first_overdue(state)
             reply = fed.receive(or_online=fed.in_flight < self.cohort, until=due)
             if reply and reply.arrived:

@@ -1,6 +1,7 @@
 """Whose turn it is in `time_aware`, and how long the server waits. It learns both from the jobs that it sends."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,30 +18,45 @@ PATIENCE = 5
 TINY = 1e-30
 
 
+class Measures(NamedTuple):
+    """What a reply tells of its client."""
+
+    seconds: float
+    importance: float
+    """G_i: how far the client's gradient was from what the server remembered."""
+    lag: float
+    """The replies that came while the job was out, itself included."""
+    reach: float
+    """How far the client moves in a job without a correction."""
+
+
 @dataclass
 class Turns:
-    """Each client's time, importance and lag: means of its replies in which each halves the weight of those before."""
+    """Each client's measures, as means over its replies in which each halves the weight of those before."""
 
     measured: Floats
     """A row for each client, of zeros until it replies."""
     lost: Floats
     """The seconds spent on each client's jobs that never came, since its last reply."""
-    totals: Floats = field(default_factory=lambda: np.zeros(3))
+    totals: Floats
     heard_share: float = 0.0
     heard: int = 0
 
     @classmethod
     def blank(cls, clients: int) -> "Turns":
-        return cls(np.zeros((clients, 3)), np.zeros(clients))
+        width = len(Measures._fields)
+        return cls(np.zeros((clients, width)), np.zeros(clients), np.zeros(width))
+
+    def of(self, clients: Ids | int) -> Measures:
+        return Measures(*self.measured[clients].T)
 
     @property
-    def typical(self) -> Floats:
-        """The time, importance and lag of the clients that have replied, averaged by their shares."""
-        return np.maximum(self.totals / (self.heard_share or 1), TINY)
+    def typical(self) -> Measures:
+        """Those of the clients that have replied, averaged by their shares."""
+        return Measures(*np.maximum(self.totals / (self.heard_share or 1), TINY).tolist())
 
-    def note(self, fed: Federation, client: int, seconds: float, importance: float, lag: int) -> None:
-        """Learn from a reply. Its `lag` counts the replies that came while it was out, and itself."""
-        old, new, share = self.measured[client], np.array([seconds, importance, lag]), float(fed.shares[client])
+    def note(self, fed: Federation, client: int, measures: Measures) -> None:
+        old, new, share = self.measured[client], np.array(measures), float(fed.shares[client])
         if old.any():
             new = (old + new) / 2
         else:
@@ -51,16 +67,16 @@ class Turns:
     def draw(self, fed: Federation, count: int, by_time: bool, by_importance: bool) -> Selection:
         """Up to `count` available clients, with chances in proportion to `p_i G_i / sqrt(t_i)`."""
         pool = fed.random(max(POOL, 2 * count)).clients
-        (seconds, importance, lag), (usual_seconds, usual_importance, _) = self.measured[pool].T, self.typical
-        chances = fed.shares[pool]
+        own, usual, chances = self.of(pool), self.typical, fed.shares[pool]
+        chances = chances * np.where(own.lag, 1, CURIOSITY)
         if by_importance:
             # Half is spread evenly, so that no client is left out for good on an old measurement.
-            chances = chances * np.where(lag > 0, 1 + importance / usual_importance, CURIOSITY)
+            chances = chances * (1 + own.importance / usual.importance)
         if by_time:
-            seconds = np.where(lag > 0, seconds, usual_seconds) + self.lost[pool]
-            chances = chances / np.sqrt(seconds / usual_seconds + 1e-3)
+            seconds = np.where(own.lag, own.seconds, usual.seconds) + self.lost[pool]
+            chances = chances / np.sqrt(seconds / usual.seconds + 1e-3)
         return Selection(pool[successive(fed.rng("turns"), chances, count)])
 
     def patience(self, clients: Ids) -> Floats:
         """How long to wait for each. It grows with every loss, so even the slowest client gets through in the end."""
-        return PATIENCE * (np.maximum(self.measured[clients, 0], self.typical[0]) + self.lost[clients])
+        return PATIENCE * (np.maximum(self.of(clients).seconds, self.typical.seconds) + self.lost[clients])
