@@ -15,7 +15,6 @@ CURIOSITY = 100
 """The factor on the chance of a client that has never replied, as the server knows nothing of its data."""
 PATIENCE = 5
 """A job is given up after this many times the time that it should take."""
-TINY = 1e-30
 
 
 class Measures(NamedTuple):
@@ -28,6 +27,10 @@ class Measures(NamedTuple):
     """The replies that came while the job was out, itself included."""
     reach: float
     """How far the client moves in a job without a correction."""
+
+
+LEAST = Measures(seconds=1e-3, importance=1e-30, lag=1, reach=0)
+"""Floors on the typical measures: some are divided by, and a wait of zero would never grow."""
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Turns:
     @property
     def typical(self) -> Measures:
         """Those of the clients that have replied, averaged by their shares."""
-        return Measures(*np.maximum(self.totals / (self.heard_share or 1), TINY).tolist())
+        return Measures(*np.maximum(self.totals / (self.heard_share or 1), LEAST).tolist())
 
     def note(self, fed: Federation, client: int, measures: Measures) -> None:
         old, new, share = self.measured[client], np.array(measures), float(fed.shares[client])

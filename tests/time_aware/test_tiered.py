@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fedsim_des.samplers.tiered import TIERS, bound, draw
+from fedsim_des.testing import check_algorithm
 
 
 @pytest.mark.parametrize(("count", "tiers"), [(1, 1), (1, 4), (3, 1), (3, 2), (4, 3), (5, 8)])
@@ -57,3 +58,8 @@ def test_slow_clients_share_their_rounds_also_after_a_reversal(study):
         slow = (rounds["end"] - rounds["start"] > 5).groupby(rounds["round"]).any()
         # The slow half gets 24% of the draws, so independent draws would put one in 56% of the rounds.
         assert 0.1 < slow.mean() < 0.4
+
+
+@pytest.mark.parametrize("algorithm", ["scaffold", "fedbuff"])
+def test_it_serves_other_algorithms(algorithm):
+    check_algorithm(algorithm, sampler="tiered")

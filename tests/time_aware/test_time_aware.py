@@ -135,6 +135,12 @@ def test_a_stalled_job_is_given_up_and_a_slow_one_gets_through_in_the_end(timeli
     assert set(jobs.query("client == 7")["outcome"]) <= {"late", "unfinished"}
 
 
+def test_clients_with_no_delays_do_not_shut_the_others_out(timeline):
+    fleet = [{"count": 4}, {"count": 2, "compute": "1s"}]
+    jobs = timeline(fleet, {"rounds": 1500}, TIMING | {"cohort": 1}).jobs
+    assert set(jobs.query("outcome == 'used'")["client"]) == set(range(6))
+
+
 def test_a_fleet_that_stalls_for_good_ends_the_run(timeline):
     fleet = {"compute": "1s", "speed": {"kind": "steps", "points": [[0, 1], [10, 0]]}}
     assert timeline(fleet, {"rounds": 100}, TIMING | {"cohort": 2}, clients=4).runs["status"].item() == "stalled"
