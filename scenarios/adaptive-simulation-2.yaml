@@ -11,5 +11,6 @@ problem:
 methods:
   adaptive: {sampler: {pilot_rounds: 10}}
 
-stop: {time: 10min, at_target: true}
-target: {train_loss: 0.5}
+stop: {time: 5min, at_target: true}
+target: {train_loss: 1}          # what uniform has after about 40 rounds
+evaluate: {every: 2}
