@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from fedsim_des.engine.blocks import Block, blocks
 from fedsim_des.engine.dual import Dual
 from fedsim_des.engine.evaluation import ModelEvaluator, Point, QuadraticEvaluator
 from fedsim_des.engine.fused import Fused
+from fedsim_des.engine.heads import Sigmoid, Softmax
 from fedsim_des.engine.layers import Unfusable
 from fedsim_des.engine.path import Path
 from fedsim_des.engine.quadratic import Quadratic
@@ -38,7 +39,7 @@ class Engine:
     ) -> None:
         self.objective, self.instance, self.threads = objective, instance, threads
         self.path = _choose_path(objective, instance, device, reference)
-        self._dual = Dual.of(self.path)
+        self._dual, self._compiled = Dual.of(self.path), _compiled(self.path)
         self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path.alone())
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
         self._uses_torch = bool(self.path.uses_torch or objective.loss or objective.metrics)
@@ -98,6 +99,8 @@ class Engine:
     def _run(self, tasks: Sequence[Task]) -> list[Result]:
         def compute(block: Block) -> list[Result]:
             members = [tasks[index] for index in block.members]
+            if self._compiled and self._compiled.takes(members, block.width):
+                return self._compiled.descents(members)
             if self._dual and type(members[0].work) is Descend and self._dual.pays(members, block.width):
                 return self._dual.descents(members)
             return _KINDS[type(members[0].work)](self.path if len(members) > 1 else self.path.alone(), members)
@@ -180,6 +183,16 @@ def _choose_path(objective: Objective, instance: Instance, device: str, referenc
         return looped
     looped.prefer_channels_last(instance)
     return Mapped.around(looped, instance)
+
+
+def _compiled(path: Path) -> Any:
+    """The compiled loop if the model is one that it knows. Only then is Numba worth importing."""
+    logistic = isinstance(path, Fused) and len(path.layers) == 1 and isinstance(path.head, Softmax | Sigmoid)
+    if not logistic or path.xp is not np or path.objective.dtype != "float32" or path.objective.penalty:
+        return None
+    from fedsim_des.engine.compiled import Compiled
+
+    return Compiled(cast(Fused, path))
 
 
 def _chain(objective: Objective, instance: Instance) -> list:
