@@ -20,13 +20,15 @@ PAPER = {"kind": "adaptive", "pilot": "free", "times": "oracle"}
 CHARGED = {"charged": {"sampler": "adaptive"}}
 VARIANTS = CHARGED | {"no guard": {"sampler": PAPER | {"guard": False}}}
 BASELINES = ("uniform", "weighted", "statistical", "full")
+SEEDS = list(range(100, 150))
+"""None of these had a part in setting the guard or the targets."""
 # The cap on rounds ends the runs whose rounds take next to no time.
-SYNTHETIC = {"extends": "adaptive-simulation-1", "stop": {"rounds": 600}, "evaluate": {"every": 2}}
+SYNTHETIC = {"extends": "adaptive-simulation-1", "seeds": SEEDS, "stop": {"rounds": 600}, "evaluate": {"every": 4}}
 SWEPT = SYNTHETIC | {
-    "seeds": 10,
+    "seeds": SEEDS[:10],
     "methods": CHARGED | {"full": None, "statistical": None},
     "stop": {"time": "10min", "rounds": 400},
-    "evaluate": {"every": 2, "metrics": "train_loss"},
+    "evaluate": {"every": 4, "metrics": "train_loss"},
     "target": None,
 }
 
@@ -40,7 +42,8 @@ def studies(data: Path | None) -> dict[str, dict]:
             "extends": "adaptive-prototype",
             "problem": {"data": mnist | {"samples": 33036}},
             "methods": VARIANTS,
-            "stop": {"rounds": 600},
+            "stop": {"rounds": 400},
+            "evaluate": {"every": 5},
         },
         "simulation-2": {
             "extends": "adaptive-simulation-2",
@@ -55,11 +58,12 @@ def studies(data: Path | None) -> dict[str, dict]:
 
 
 def relative(results: Results, metric: str) -> dict[str, float]:
-    """A target for each instance: what uniform has there at half the time budget. Adds the metric that it is on."""
+    """A target for each instance: the best that uniform has there by half the time budget. Adds its metric."""
     rows, keys = results.metrics, [*results.sweep, "seed"]
     uniform = rows[(rows["method"] == "uniform") & (rows["time"] <= results.points[0]["stop"]["time"] / 2)]
-    level = rows[keys].join(uniform.groupby(keys)[metric].last(), on=keys)[metric]
-    rows[f"{metric}_behind"] = (rows[metric] - level) * (-1 if metric.endswith("accuracy") else 1)
+    sign = -1 if metric.endswith("accuracy") else 1
+    best = (sign * uniform[metric]).groupby([uniform[key] for key in keys]).min()
+    rows[f"{metric}_behind"] = sign * rows[metric] - rows[keys].join(best, on=keys)[metric]
     return {f"{metric}_behind": 0}
 
 
@@ -119,7 +123,9 @@ def describe(name: str, results: Results, images: Path) -> None:
     show(f"{name}, to the scenario's target", table(results, None, BASELINES))
     if name == "simulation-1":
         for metric in ("train_loss", "test_accuracy"):
-            show(f"{name}, to uniform's {metric} at half time", table(results, relative(results, metric), BASELINES))
+            show(
+                f"{name}, to uniform's best {metric} by half time", table(results, relative(results, metric), BASELINES)
+            )
     show("The last q: medians over seeds", diagnosis(results))
     if name == "simulation-1":
         results.plot.sampling("adaptive").savefig(images / "adaptive-q.png", dpi=110)

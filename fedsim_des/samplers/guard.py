@@ -11,7 +11,7 @@ from fedsim_des.samplers.draws import Floats
 C_RANGE = (2.0, 32.0)
 """An estimate of c is held within this. With no estimate, c is its geometric middle."""
 MOST_VARIANCE = 4.0
-"""S(q) may reach this, or what uniform sampling has if that is more."""
+"""The limit on S(q)."""
 
 
 def pooled(estimates: Floats, guard: bool) -> float:
@@ -29,7 +29,7 @@ def usable_c(estimate: float, importance: Floats, guard: bool) -> float:
 
 
 def most_variance(importance: Floats) -> float:
-    return max(MOST_VARIANCE * importance.sum() ** 2, optimal.variance(1 / len(importance), importance))
+    return MOST_VARIANCE * importance.sum() ** 2
 
 
 def is_safe(q: Floats, times: Floats, importance: Floats, c: float, draws: int) -> bool:
