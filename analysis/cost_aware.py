@@ -67,7 +67,8 @@ def draw(name: str, panels: list[tuple[pd.DataFrame, str, str]]) -> None:
             colour = next(colour for family, colour in FAMILIES.items() if method.startswith(family))
             own = own[own[metric].ne(own[metric].shift())]
             axes.plot(own[x], own[metric], DASHES.get(method.split("-")[-1], "-"), color=colour, lw=1.3, label=method)
-        axes.set(xlabel=AXES[x], ylabel=metric.replace("_", " "), yscale="linear" if "accuracy" in metric else "log")
+        label = metric.replace("grad_", "gradient_").replace("_", " ")
+        axes.set(xlabel=AXES[x], ylabel=label, yscale="linear" if "accuracy" in metric else "log")
         if "accuracy" in metric:
             axes.set_ylim(0.7, None)
         else:
@@ -128,7 +129,8 @@ def fleet(options: argparse.Namespace) -> None:
         ranks = rows[f"{measure}_to_target"].replace(np.inf, np.nan).rank(method="min")
         table[f"rank by {measure}"] = ranks.map("{:.0f}".format).replace("nan", "")
         table[f"{measure} to target"] = to_target(rows, measure)
-        panels.append((results.curves("grad_norm", measure).query(tuned), "grad_norm", measure))
+        shown = f"{tuned} and {measure} <= {1.2 * rows.loc[ranks.idxmax(), f'{measure}_to_target']}"
+        panels.append((results.curves("grad_norm", measure).query(shown), "grad_norm", measure))
     show("fleet", pd.DataFrame(table).loc[ranks.sort_values().index])
     draw("fleet", panels)
 
