@@ -1,3 +1,4 @@
+import os
 from itertools import count
 from pathlib import Path
 
@@ -5,6 +6,9 @@ import pytest
 
 import fedsim_des as fd
 from fedsim_des.cli import main
+
+# Tests run side by side, where a library's own threads only spin. No library that reads this is loaded yet.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from inspect import iscoroutinefunction
 from typing import Any
 
 from fedsim_des.core.errors import InputError
@@ -22,6 +23,12 @@ class Algorithm(Component, family="algorithm"):
     """A method. Its fields are its options, and `step` makes one round over an explicit state."""
 
     kind_key = "algorithm"
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        for name in ("init", "step"):
+            if not iscoroutinefunction(getattr(cls, name)):
+                raise TypeError(f"{cls.__name__}.{name} must be defined with `async def`")
 
     async def init(self, fed: Federation) -> Any:
         """The state before the first round. It may contact clients."""

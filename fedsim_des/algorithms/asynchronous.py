@@ -68,6 +68,9 @@ class Asynchronous(ClientOptions, Sampled):
     def check(self, setting: Setting) -> None:
         super().check(setting)
         check_cohort(self.concurrency, setting, "concurrency", one_contact=False)
+        if self.concurrency > setting.timed_clients and list(setting.stop.budgets()) == ["time"]:
+            instant = setting.clients - setting.timed_clients
+            raise InputError(f"{instant} clients have no delays, so they would reply for ever without the clock moving")
         if self.sampler.kind == "full" and self.concurrency != setting.clients:
             raise InputError("the full sampler keeps every client busy; use `uniform`", ("sampler",))
 

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim_des.analysis.folder import FAILED, Folder, remembered
-from fedsim_des.analysis.targets import MEASURES, check_metric, higher_is_better
-from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.analysis.targets import check_measure, check_metric, higher_is_better
 
 
 @remembered
@@ -16,8 +15,7 @@ def curves(folder: Folder, metric: str = "train_loss", x: str = "time", steps: i
     One that diverged or crashed is infinitely bad from then on. A curve ends when most of its runs have.
     """
     check_metric(folder, metric)
-    if x not in MEASURES:
-        raise InputError(unknown("axis", x, MEASURES))
+    check_measure(folder, x)
     courses, worst = _courses(folder, metric, "round" if x == "rounds" else x), _worst(folder, metric)
     status, spent = folder.runs["status"].to_numpy(), folder.runs[x].fillna(0).to_numpy()
     lasts = np.array([np.nan_to_num(along).max(initial=0) for along, _ in courses])

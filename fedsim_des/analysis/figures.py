@@ -45,7 +45,8 @@ class Plots:
             style = self._style(method)
             # Without the repeats of a held value, the line joins evaluations instead of forming stairs.
             own = own[own[metric].ne(own[metric].shift()) | (own[x] == own[x].max())]
-            (lines[method],) = axes.plot(own[x], own[metric], linewidth=1.5, **style)
+            label = method if own[metric].notna().iloc[-1] else f"{method} (failed)"
+            (lines[label],) = axes.plot(own[x], own[metric], linewidth=1.5, **style)
             axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
         shown = rows[metric].dropna().tolist()
         if (target := own_target(self._results, index)) and target.metric == metric:

@@ -9,7 +9,7 @@ from fedsim_des.analysis.curves import final_values
 from fedsim_des.analysis.folder import FAILED, Folder, remembered
 from fedsim_des.analysis.intervals import Interval, Sample, ratio, typical
 from fedsim_des.analysis.prices import STRATEGIES, cost_by_strategy
-from fedsim_des.analysis.targets import MEASURES, Wanted, has_target, per_round, to_target
+from fedsim_des.analysis.targets import MEASURES, Wanted, check_measure, has_target, per_round, to_target
 from fedsim_des.core.errors import InputError, unknown
 
 
@@ -47,6 +47,7 @@ def speedup(folder: Folder, baseline: str, measure: str = "time", target: Wanted
     """
     if baseline not in folder.methods:
         raise InputError(unknown("method", baseline, folder.methods))
+    check_measure(folder, measure)
     amounts = to_target(folder, target) if has_target(folder, target) else per_round(folder)
     bases = {case.point: case.runs for case in folder.cases if case.method == baseline}
     rows = [paired(amounts, measure, bases.get(case.point, case.runs[:0]), case.runs) for case in folder.cases]
@@ -69,8 +70,6 @@ def case_numbers(folder: Folder) -> np.ndarray:
 
 
 def _sample(amounts: pd.DataFrame, measure: str, runs: np.ndarray) -> Sample:
-    if measure not in MEASURES:
-        raise InputError(unknown("measure", measure, MEASURES))
     return Sample(amounts[measure].to_numpy(float)[runs], amounts["reached"].to_numpy()[runs])
 
 

@@ -34,6 +34,14 @@ def higher_is_better(folder: Folder, metric: str) -> bool:
     return next((target["above"] for target in targets if target["metric"] == metric), metric.endswith("_accuracy"))
 
 
+def check_measure(folder: Folder, measure: str) -> None:
+    if measure not in MEASURES:
+        raise InputError(unknown("measure", measure, MEASURES))
+    source = {"energy": "fleet.power", "money": "fleet.price", "bytes": "payload"}.get(measure)
+    if source and folder.runs[measure].isna().all():
+        raise InputError(f"this study has no {measure}: that needs `{source}` in its scenario")
+
+
 def check_metric(folder: Folder, metric: str) -> None:
     if folder.manifest["timing_only"]:
         raise InputError("a timing-only study has no metrics")

@@ -143,6 +143,12 @@ def plain(value: Any) -> Any:
     return reference_to(value)
 
 
+def own_components(options: Options) -> list[Options]:
+    """These options and those inside them, as far as their class is the user's."""
+    inner = [found for _, item in options if isinstance(item, Options) for found in own_components(item)]
+    return inner if type(options).__module__.startswith("fedsim_des.") else [options, *inner]
+
+
 def _plain_fields(options: Options) -> dict[str, Any]:
     fields = type(options).model_fields
     return {key: plain(value) for key, value in options if value is not None or fields[key].default is not None}

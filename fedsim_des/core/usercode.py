@@ -5,17 +5,15 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, reduce
-from hashlib import sha256
+from functools import reduce
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from fedsim_des.core.errors import unknown
 from fedsim_des.core.streams import stream
+from fedsim_des.core.userfiles import FILES, load_file
 
 
 class Located(str):
@@ -32,10 +30,11 @@ def locate(value: str | Path, folder: Path | None = None) -> Path:
 def load_attribute(reference: str) -> Any:
     """The object that `module:attribute` or `file.py:attribute` names."""
     source, _, attribute = reference.rpartition(":")
+    if not source or not attribute[:1].isidentifier():
+        raise ValueError("this is neither a valid value nor a name of your own code, such as my_code.py:name")
     try:
         if source.endswith(".py"):
-            path = locate(source, getattr(reference, "folder", None))
-            module = _load_file(path, path.read_bytes())
+            module = load_file(locate(source, getattr(reference, "folder", None)))
         else:
             module = importlib.import_module(source)
     except Exception as error:
@@ -45,7 +44,7 @@ def load_attribute(reference: str) -> Any:
     except AttributeError:
         raise ValueError(unknown(f"name in {source}:", attribute, (n for n in vars(module) if n[0] != "_"))) from None
     if not hasattr(code, "__qualname__"):
-        _OBJECTS[id(code)] = code, f"{_FILES.get(module.__name__, source)}:{attribute}"
+        _OBJECTS[id(code)] = code, f"{FILES.get(module.__name__, source)}:{attribute}"
     return code
 
 
@@ -54,7 +53,12 @@ def reference_to(code: Any) -> str:
     if id(code) in _OBJECTS:
         return _OBJECTS[id(code)][1]
     named = code if hasattr(code, "__qualname__") else type(code)
-    return f"{_FILES.get(named.__module__, named.__module__)}:{named.__qualname__}"
+    return f"{FILES.get(named.__module__, named.__module__)}:{named.__qualname__}"
+
+
+def reseed_globals(key: int) -> None:
+    random.seed(key)
+    np.random.seed(key)  # noqa: NPY002
 
 
 @contextmanager
@@ -63,8 +67,7 @@ def seeded_globals(seed: int, purpose: str) -> Iterator[None]:
     key, torch = int(stream(seed, purpose).integers(2**32)), sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     with torch.random.fork_rng(devices=[]) if torch else nullcontext():
-        random.seed(key)
-        np.random.seed(key)  # noqa: NPY002
+        reseed_globals(key)
         if torch:
             torch.default_generator.manual_seed(key)
         try:
@@ -74,26 +77,5 @@ def seeded_globals(seed: int, purpose: str) -> Iterator[None]:
             np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-_FILES: dict[str, str] = {}
-"""The file of each module that was loaded from one."""
 _OBJECTS: dict[int, tuple[Any, str]] = {}
 """The objects that were loaded by name, which they do not know themselves. Holding each keeps its id its own."""
-
-
-@cache
-def _load_file(path: Path, source: bytes) -> ModuleType:
-    """Keyed by content, so that a notebook sees an edited file at once."""
-    module = ModuleType("fedsim_user_" + sha256(bytes(path) + source).hexdigest()[:16])
-    module.__file__ = _FILES[module.__name__] = str(path)
-    sys.modules[module.__name__] = module
-    before = set(sys.modules)
-    sys.path.insert(0, str(path.parent))
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    finally:
-        sys.path.remove(str(path.parent))
-    # Workers may have no access to these files, so their code travels by value.
-    for name in [module.__name__, *(set(sys.modules) - before)]:
-        if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == path.parent:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-    return module

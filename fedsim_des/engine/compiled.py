@@ -14,14 +14,14 @@ import scipy.linalg.cython_blas  # noqa: F401  Numba's `dot` calls this BLAS; lo
 from numpy import float32 as f32
 from numpy.typing import NDArray
 
-from fedsim_des.core.work import SGD, Descend, Result
+from fedsim_des.core.work import Descend, Result
+from fedsim_des.engine.descent import is_affine
 from fedsim_des.engine.draws import positions
 from fedsim_des.engine.fused import Fused
 from fedsim_des.engine.task import Task
 
 _WIDEST = 256
 """The most rows in a batch. Beyond it, arithmetic outweighs the calls."""
-_PLAIN = SGD()
 _NO_SHIFT = np.empty(0, f32)
 
 
@@ -29,12 +29,13 @@ class Compiled:
     """Runs descents for a fused network that is one linear layer under cross-entropy, on the host."""
 
     def __init__(self, path: Fused) -> None:
+        self.path = path
         self.l2, self.units, self.shape = f32(path.objective.l2), path.shapes[0][0], (path.size,)
 
     def takes(self, tasks: Sequence[Task], width: int) -> bool:
         """Whether it can run this block, whose jobs agree in all but their numbers."""
         work = tasks[0].work
-        return type(work) is Descend and width <= _WIDEST and not work.best and work.optimizer in (None, _PLAIN)
+        return type(work) is Descend and width <= _WIDEST and is_affine(self.path, work)
 
     def descents(self, tasks: Sequence[Task]) -> list[Result]:
         rows = [task.instance.rows_of(task.client) for task in tasks]

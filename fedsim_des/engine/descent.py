@@ -1,4 +1,4 @@
-"""The three kinds of work, for a block of jobs on any path. The descent rule is written here and nowhere else."""
+"""The three kinds of work, for a block of jobs on any path, and the descent rule that all paths share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

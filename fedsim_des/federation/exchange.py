@@ -181,7 +181,7 @@ class Exchange:
         books = self.books
         books.idle_rounds = books.idle_rounds + 1 if self.budgets and progress == books.last_spent else 0
         books.last_spent = progress
-        if books.idle_rounds >= PATIENCE:
+        if books.idle_rounds >= PATIENCE + self.setting.clients:
             raise RunEnded("stalled", f"{PATIENCE:,} rounds in a row spent no {' or '.join(self.budgets)}")
 
     def _discard(self, reply: Reply) -> None:

@@ -120,7 +120,7 @@ class Federation:
         """Let time pass until a job ends, one of `clients` (by default, anyone) comes online, or the time `until`."""
         online = self._roster.next_online(None if clients is None else np.asarray(clients, dtype=np.int64))
         if online is None and not self.exchange.books.flight and until is None:
-            raise RunEnded("stalled", "no client that the method can use is online, and none ever will be")
+            raise RunEnded("stalled", "the method finds nobody to contact, and no other client will come online")
         self.exchange.advance(online if until is None else min(ticks(until), online or ticks(until)))
 
     def send(
@@ -306,7 +306,8 @@ class Federation:
         assert self.instance is not None
         work, job = reply.work, reply.job
         if job.finish_by is not None and isinstance(work, Descend):
-            work = replace(work, steps=job.steps)
+            other_calls = work.passes(self.samples[job.client])[0] - work.steps
+            work = replace(work, steps=max(0, int(job.steps - other_calls)))
         return Task(self.instance, self.seed, job.client, job.number, work, reply.buffers)
 
 

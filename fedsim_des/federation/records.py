@@ -27,7 +27,10 @@ class Selection:
     """What the contact is charged as. Only `Federation.random` and `Federation.delegate` set another."""
 
     def __post_init__(self) -> None:
-        self.clients = np.asarray(self.clients, dtype=np.int64)
+        clients = np.asarray(self.clients)
+        if clients.size and clients.dtype.kind not in "iu":
+            raise TypeError(f"clients are whole-number ids, not {clients.dtype}; for a mask, use np.flatnonzero(mask)")
+        self.clients = clients.astype(np.int64, copy=False)
 
     def distinct(self) -> list[int]:
         """Each client once, in the order drawn."""

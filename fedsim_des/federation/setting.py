@@ -23,6 +23,8 @@ class Setting:
     """Whether the fleet has dropouts or goes offline."""
     has_power: bool
     has_price: bool
+    timed_clients: int
+    """How many clients' jobs take any time."""
     has_data: bool
     timing_only: bool
 

@@ -52,6 +52,8 @@ class Needs:
     """Integer inputs stay integers."""
     images: bool = False
     """Samples become (channels, height, width) if they can."""
+    unrounded: bool = False
+    """Wide numbers stay float64, as standardising would show up the rounding of a large offset."""
 
 
 @dataclass(frozen=True, eq=False)

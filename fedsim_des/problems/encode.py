@@ -34,7 +34,11 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     else:
         labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
     train, *test = (
-        Rows(_shaped(_inputs(part.x, "int64" if tokens else needs.dtype), shape, needs.images), y, part.client)
+        Rows(
+            _shaped(_inputs(part.x, "int64" if tokens else _precision(part.x, needs)), shape, needs.images),
+            y,
+            part.client,
+        )
         for part, y in zip(parts, labels, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
@@ -132,6 +136,10 @@ def _classes(labels: list[NDArray], tokens: bool, vocabulary: Sequence[str] | No
     if len(names) < 2:
         raise InputError(f"every label is {names[0]!r}; classification needs two classes or more")
     return [_positions(y, names) for y in labels], names
+
+
+def _precision(x: Any, needs: Needs) -> str:
+    return "float64" if needs.unrounded and x.dtype.itemsize == 8 else needs.dtype
 
 
 def _inputs(x: Any, dtype: str) -> NDArray:

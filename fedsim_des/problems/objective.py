@@ -134,6 +134,10 @@ class Objective(Options):
 
     def sample_losses(self, task: Task) -> Score:
         """The function from outputs and targets to one loss a sample. Positions and outputs are averaged."""
+        loss = self._loss(task)
+        return lambda outputs, targets: per_sample(loss(outputs, targets), len(targets))
+
+    def _loss(self, task: Task) -> Score:
         loss = self.loss or (_cross_entropy if task == "classification" else _squared_error)
         loss = loss() if isinstance(loss, type) else loss
         if hasattr(loss, "reduction"):
@@ -141,7 +145,7 @@ class Objective(Options):
             loss.reduction = "none"
         elif inspect.isfunction(loss) and "reduction" in inspect.signature(loss).parameters:
             loss = partial(loss, reduction="none")
-        return lambda outputs, targets: per_sample(loss(outputs, targets), len(targets))
+        return loss
 
     def check(self, instance: Instance) -> None:
         """Raise InputError if the model, the loss or a metric does not fit the data."""
@@ -175,12 +179,23 @@ class Objective(Options):
             cause = f"the outputs of {name} do not fit the targets"
             _attempt(cause, ("model",), _check_outputs, outputs, y, instance)
         else:
-            _attempt(
-                "the loss fails", ("loss",), lambda: self.sample_losses(instance.task)(outputs, y).sum().backward()
-            )
+            _attempt("the loss fails", ("loss",), self._check_loss, outputs, y, instance.task)
         outputs = outputs.detach() if hasattr(outputs, "detach") else outputs
         for key, metric in self.metrics.items():
             _attempt(f"metric {key} fails", ("metrics", key), own_metric, metric, outputs, y)
+            _attempt(f"metric {key} fails", ("metrics", key), _check_broadcast, metric(outputs, y), outputs, y)
+
+    def _check_loss(self, outputs: Any, targets: "Tensor", task: Task) -> None:
+        loss = self._loss(task)
+        weighted = getattr(loss, "weight", None) is not None or getattr(loss, "ignore_index", -1) >= 0
+        if weighted and hasattr(loss, "ignore_index") and self.loss.reduction == "mean":
+            raise ValueError(
+                "with `weight` or `ignore_index`, torch's mean divides by each batch's summed weights, which is no "
+                "loss of a sample. Give it reduction='none' to divide by the number of samples instead"
+            )
+        values = loss(outputs, targets)
+        _check_broadcast(values, outputs, targets)
+        per_sample(values, len(targets)).sum().backward()
 
     def probe(self, instance: Instance) -> "tuple[Tensor, Tensor]":
         """A small batch, on which to try the model."""
@@ -201,6 +216,14 @@ def _attempt(cause: str, key: tuple[str, ...], code: Callable[..., Any], *argume
     except Exception as error:
         kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
         raise InputError(f"{cause}: {kind}{error}", ("problem", *key)) from error
+
+
+def _check_broadcast(values: Any, outputs: Any, targets: "Tensor") -> None:
+    """Shapes (n,) and (n, 1) combine into (n, n), whose mean looks like a loss and is none."""
+    given = (*getattr(outputs, "shape", ())[1:], *targets.shape[1:])
+    if len(targets) in getattr(values, "shape", ())[1:] and len(targets) not in given:
+        shapes = f"the targets have shape {tuple(targets.shape)}, and it gave {tuple(values.shape)}"
+        raise ValueError(f"it compares every sample with every other: {shapes}")
 
 
 def _check_outputs(outputs: Any, targets: "Tensor", instance: Instance) -> None:

@@ -73,7 +73,7 @@ class Problem(Objective):
         weights = sizes if self.weights == "samples" else sizes > 0
         splits = {name: Split(part.x, part.y, index) for name, (part, index) in chosen.items() if len(index)}
         if isinstance(self.data, Stored) and self.data.standardize:
-            splits = _standardized(splits)
+            splits = _standardized(splits, self.dtype)
         instance = Instance(
             train=replace(splits["train"], rows=rows[np.argsort(owners, kind="stable")]),
             offsets=np.concatenate([[0], np.cumsum(sizes)]),
@@ -100,7 +100,8 @@ class Problem(Objective):
     def _needs(self) -> Needs:
         task = self.model.tasks[0] if len(self.model.tasks) == 1 else None
         images = self.model.kind in ("lenet5", "cnn")
-        return Needs(self.dtype, task, isinstance(self.model, UserModel), images)  # type: ignore[arg-type]
+        unrounded = isinstance(self.data, Stored) and self.data.standardize
+        return Needs(self.dtype, task, isinstance(self.model, UserModel), images, unrounded)  # type: ignore[arg-type]
 
     def _dataset(self, clients: int, seed: int) -> Dataset:
         if isinstance(self.data, Stored) and (source := self.data.for_run(clients, seed)):
@@ -148,7 +149,7 @@ class Problem(Objective):
         return kept
 
 
-def _standardized(splits: dict[str, Split]) -> dict[str, Split]:
+def _standardized(splits: dict[str, Split], dtype: str) -> dict[str, Split]:
     train = splits["train"]
     if train.x.dtype.kind != "f":
         raise InputError("tokens cannot be standardized", ("problem", "data", "standardize"))
@@ -159,6 +160,6 @@ def _standardized(splits: dict[str, Split]) -> dict[str, Split]:
     scaled: dict[int, NDArray] = {}
     for split in splits.values():
         if id(split.x) not in scaled:
-            scaled[id(split.x)] = x = np.subtract(split.x, mean, out=np.empty_like(split.x), casting="same_kind")
+            scaled[id(split.x)] = x = np.subtract(split.x, mean, out=np.empty_like(split.x, dtype), casting="same_kind")
             x /= deviation
     return {name: replace(split, x=scaled[id(split.x)]) for name, split in splits.items()}

@@ -9,6 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
 from fedsim_des.core.usercode import locate
@@ -45,6 +47,8 @@ def load(source: Source, overrides: Overrides = ()) -> list[Point]:
     origin = Origin(data, name)
     with origin.located("sweep"):
         sweep = _checked_sweep(data.get("sweep") or {})
+    data = Map(data)
+    data["sweep"] = sweep
     columns = {key: _column(values) for key, values in sweep.items()}
     points = []
     for indices in itertools.product(*(range(len(values)) for values in sweep.values())):
@@ -109,7 +113,7 @@ def _overrides(overrides: Overrides) -> Iterable[tuple[str, Any, str]]:
 
 
 def _checked_sweep(sweep: Any) -> Mapping[str, list]:
-    check_grid(sweep)
+    sweep = checked_grid(sweep)
     for key in sweep:
         if key.partition(".")[0] in _UNSWEPT:
             raise InputError("this key cannot be swept", (key,))
@@ -118,15 +122,19 @@ def _checked_sweep(sweep: Any) -> Mapping[str, list]:
     return sweep
 
 
-def check_grid(grid: Any) -> None:
-    """Refuse anything but dotted keys with lists of different values."""
+def checked_grid(grid: Any) -> Map:
+    """Dotted keys with lists of different values; anything else is refused."""
     if not isinstance(grid, Mapping):
         raise InputError("should map dotted keys to lists of values")
+    grid = Map(grid)
     for key, values in grid.items():
+        if isinstance(values, np.ndarray | range):
+            values = grid[key] = np.asarray(values).tolist()
         if not isinstance(values, list | tuple) or not values:
             raise InputError("should be a list of values; write a nested key with dots, as in `lr.initial`", (key,))
         if len(set(_column(values))) < len(values):
-            raise InputError("a value is repeated", (key,))
+            raise InputError("a value is repeated, or two functions have the same name", (key,))
+    return grid
 
 
 def _column(values: Iterable[Any]) -> list[Any]:

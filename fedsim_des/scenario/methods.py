@@ -19,14 +19,24 @@ def method_options(scenario: Scenario, origin: Origin) -> dict[str, Map]:
             if not name.strip():
                 raise InputError("a method needs a name")
             options = _own_options(written)
-            algorithm = _algorithm_class(options.setdefault("algorithm", defaults.get("algorithm", "fedavg")))
+            if "algorithm" not in options:
+                options["algorithm"] = _implied_algorithm(name, defaults)
+            algorithm = _algorithm_class(options["algorithm"])
         accepted |= algorithm.model_fields.keys()
         own = dict(options)
         for key, value in defaults.items():
             if key not in own and key in algorithm.model_fields and algorithm.inherits(key, own, defaults):
                 options[key] = value
         if "tune" not in own and isinstance(grid := defaults.get("tune"), Mapping):
-            options["tune"] = {key: grid[key] for key in grid if key.partition(".")[0] in algorithm.model_fields}
+            options["tune"] = {
+                key: values
+                for key, values in grid.items()
+                if key.partition(".")[0] in algorithm.model_fields and not _is_set(own, key)
+            }
+        with origin.located("methods", name):
+            for key in own["tune"] if isinstance(own.get("tune"), Mapping) else ():
+                if options.places.get(key, "").startswith(("--set", "set ")):
+                    raise InputError("this key is tuned, so setting it has no effect: change its `tune` grid", (key,))
         methods[name] = options
     tuned = defaults.get("tune", {})
     with origin.located("defaults"):
@@ -47,6 +57,22 @@ def _own_options(written: Any) -> Map:
     if not options and not (written is None or isinstance(written, Mapping)):
         raise InputError("a method is an algorithm's name, or a mapping of options such as `{sampler: uniform}`")
     return options
+
+
+def _implied_algorithm(name: str, defaults: Mapping[str, Any]) -> Any:
+    named = name.lower() if name.lower() in Algorithm.kinds else None
+    kind = defaults.get("algorithm", named or "fedavg")
+    if named and named != str(kind).lower():
+        raise InputError(f"this method is named after one algorithm, and `defaults` gives it {kind}: set `algorithm`")
+    return kind
+
+
+def _is_set(options: Any, dotted: str) -> bool:
+    for part in dotted.split("."):
+        if not isinstance(options, Mapping) or part not in options:
+            return False
+        options = options[part]
+    return True
 
 
 def _algorithm_class(kind: Any) -> type[Algorithm]:

@@ -138,7 +138,8 @@ class Scenario(Options):
     defaults: dict[str, Any] = Field(default={})
     """Options that go to each method that accepts them and does not set them itself."""
     methods: dict[str, Any] = Field(min_length=1)
-    """Each method's name, with its `algorithm` (by default `fedavg`), that algorithm's options, and a `tune` grid."""
+    """Each method's name, with its `algorithm`, that algorithm's options, and a `tune` grid. Left out, the algorithm
+    is the one in `defaults`, or the one that the method is named after, or `fedavg`."""
     stop: Stop = Field(default={})  # type: ignore[assignment]
     """When a run ends."""
     target: Target | None = None

@@ -17,9 +17,11 @@ import numpy as np
 import fedsim_des
 from fedsim_des.core.options import Options
 from fedsim_des.core.usercode import reference_to
+from fedsim_des.core.userfiles import neighbours, sources_of
 
 _LIBRARIES = ("numpy", "scipy", "simpy", "torch")
 _INSTALLED = tuple(map(Path, {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")}))
+_CODE = (types.FunctionType, staticmethod, classmethod, property)
 _PACKAGE = Path(fedsim_des.__file__).parent
 
 
@@ -84,7 +86,7 @@ def _is_users(code: Any) -> bool:
 
 
 class _Walk:
-    """Feeds an object into a hash: the user's modules as their files, scripts and notebooks as their bytecode."""
+    """Feeds an object into a hash: the user's code as its bytecode and files, and a script's with what it refers to."""
 
     def __init__(self, digest: Any) -> None:
         self.digest = digest
@@ -124,26 +126,47 @@ class _Walk:
                 return value
             case set() | frozenset():
                 return sorted(map(repr, value))
-        return type(value), getattr(value, "__dict__", None)
+        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        return type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None), *slots
 
     def code_parts(self, code: Any) -> list[Any]:
         parts: list[Any] = [getattr(code, "__qualname__", None)]
         if not _is_users(code):
             return parts
-        for cell in getattr(code, "__closure__", None) or ():
-            parts.append(cell.cell_contents)
-        if getattr(code, "__module__", None) != "__main__" and (file := _module_file(code)) and file.is_file():
-            module = code if isinstance(code, types.ModuleType) else sys.modules[code.__module__]
-            imported = [item for item in vars(module).values() if isinstance(item, types.ModuleType) or callable(item)]
-            modules = [
-                sys.modules.get(getattr(item, "__module__", None) or "", item) for item in imported if _is_users(item)
-            ]
-            return [*parts, _hash_file(file), *modules, getattr(code, "__defaults__", None)]
+        scripted = getattr(code, "__module__", None) == "__main__"
+        if not scripted:
+            parts += _module_hashes(code if isinstance(code, types.ModuleType) else sys.modules[code.__module__])
+        # The bytecode counts too, since a module that was imported before an edit still runs as it was.
         if isinstance(code, types.FunctionType):
-            used = [code.__globals__[name] for name in _names(code.__code__) if name in code.__globals__]
-            return [*parts, code.__code__, code.__defaults__, code.__kwdefaults__, *used]
-        own = {name: item for name, item in vars(code).items() if callable(item) or not name.startswith("_")}
-        return [*parts, *getattr(code, "__bases__", ()), {k: v for k, v in own.items() if not k.startswith("__pyd")}]
+            names = _names(code.__code__)
+            used = [code.__globals__[name] for name in names if name in code.__globals__]
+            parts += [code.__code__, code.__defaults__, code.__kwdefaults__]
+            parts += [cell.cell_contents for cell in code.__closure__ or ()]
+            if not scripted:
+                return [*parts, *(item for item in used if isinstance(item, types.FunctionType | type))]
+            root = Path(sys.path[0]).resolve()
+            imported = [file for name in names for _, file in sources_of(tuple(name.split(".")), root) if name]
+            return [*parts, *used, *(digest for file in imported for digest in _source_hashes(file, root))]
+        own = {
+            name: item
+            for name, item in vars(code).items()
+            if isinstance(item, _CODE) or (scripted and not name.startswith(("__", "_abc")))
+        }
+        defaults = getattr(code, "__private_attributes__", {})
+        return [*parts, *getattr(code, "__bases__", ()), own, {name: item.default for name, item in defaults.items()}]
+
+
+def _module_hashes(module: types.ModuleType) -> list[str]:
+    file = _module_file(module)
+    if file is None or file.suffix != ".py" or not file.is_file():
+        return []
+    depth = module.__name__.count(".") + (file.stem == "__init__")
+    return _source_hashes(file, file.parents[min(depth, len(file.parents) - 1)])
+
+
+def _source_hashes(file: Path, root: Path) -> list[str]:
+    """Of a file, and of the user's modules that it imports."""
+    return [_hash_file(each) for each in (file, *neighbours(file, root).values()) if not each.is_relative_to(_PACKAGE)]
 
 
 def _names(code: types.CodeType) -> list[str]:

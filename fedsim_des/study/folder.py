@@ -10,10 +10,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
@@ -21,6 +22,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.tables import COLUMNS, model_path
 from fedsim_des.study import checkpoint
 from fedsim_des.study.manifest import Manifest, describe, differences
+from fedsim_des.study.parts import encode
 from fedsim_des.study.plan import Group, Plan
 from fedsim_des.study.shift import Yield
 
@@ -41,6 +43,8 @@ class Progress:
     parts: int = 0
     snapshot: Any = None
     progress: float = 0.0
+    files: list[str] = field(default_factory=list)
+    """Those committed so far, from the top of the folder."""
 
 
 @contextmanager
@@ -108,18 +112,20 @@ class Folder:
         """Write what a shift produced, and move the group's state on."""
         group, arm = state.group, self.plan.arms[state.group.arm]
         self.add_notes(done.notes)
-        for table, data in done.parts.items():
-            if table != "runs":
-                write_atomically(self._part(table, group, state.parts), data)
-        for seed, data in done.models.items():
-            write_atomically(model_path(self.path, arm.setup.values, arm.name, seed), data)
+        files = {self._part(table, group, state.parts): data for table, data in done.parts.items() if table != "runs"}
+        files |= {model_path(self.path, arm.setup.values, arm.name, seed): data for seed, data in done.models.items()}
+        for path, data in files.items():
+            write_atomically(path, data)
+        state.files += [path.relative_to(self.path).as_posix() for path in files]
         state.parts, state.snapshot, state.progress = state.parts + 1, done.snapshot, done.progress
         if done.snapshot is None:
-            write_atomically(self._part("runs", group, 0), done.parts["runs"])
+            runs = pq.ParquetFile(pa.BufferReader(done.parts["runs"])).read(use_threads=False)
+            listed = runs.replace_schema_metadata({"files": json.dumps(state.files)})
+            write_atomically(self._part("runs", group, 0), encode(listed, {}))
             self._checkpoint(group).unlink(missing_ok=True)
             return
         try:
-            write_atomically(self._checkpoint(group), checkpoint.dumps((state.parts, state.snapshot, state.progress)))
+            write_atomically(self._checkpoint(group), checkpoint.dumps(state))
         except checkpoint.UnsavableError as error:
             self.add_notes(
                 [f"the state of '{arm.name}' holds {error}, so its runs start again if they are interrupted"]
@@ -137,23 +143,30 @@ class Folder:
             checkpoints.rmdir()
 
     def _is_done(self, group: Group) -> bool:
-        """A group with a crashed run is tried again, as the cause may have passed."""
+        """A group is run again if a file of its has gone, or if a run crashed, as the cause may have passed."""
         part = self._part("runs", group, 0)
-        done = part.exists() and "error" not in pq.ParquetFile(part).read(["status"])["status"].to_pylist()
-        if part.exists():
-            self._checkpoint(group).unlink(missing_ok=True)
+        if not part.exists():
+            return False
+        self._checkpoint(group).unlink(missing_ok=True)
+        with pq.ParquetFile(part) as file:
+            crashed = "error" in file.read(["status"])["status"].to_pylist()
+            done = not crashed and self._has(json.loads(file.metadata.metadata[b"files"]))
         if not done:
-            part.unlink(missing_ok=True)
+            part.unlink()
         return done
+
+    def _has(self, files: list[str]) -> bool:
+        return all((self.path / name).exists() for name in files)
 
     def _resume(self, group: Group) -> Progress:
         path = self._checkpoint(group)
-        if not path.exists():
-            return Progress(group)
         try:
-            return Progress(group, *checkpoint.loads(path.read_bytes()))
+            if path.exists() and self._has((state := checkpoint.loads(path.read_bytes())).files):
+                return state
         except Exception as error:
             raise InputError(f"cannot read {path} ({error!r}); delete it to run those seeds again") from error
+        path.unlink(missing_ok=True)
+        return Progress(group)
 
     def _part(self, table: str, group: Group, number: int) -> Path:
         return self.path / table / f"{group.id}-{number:06}.parquet"

@@ -42,6 +42,11 @@ def differences(old: Manifest, new: Manifest) -> Iterator[str]:
         yield from _changes(key, old.get(key), new[key])
     if old.get("sweep") != new["sweep"]:
         return
+    for key in new["sweep"]:
+        kinds = [type(manifest["points"][0]["values"][key]).__name__ for manifest in (old, new)]
+        if kinds[0] != kinds[1]:
+            yield f"the column {key} holds {kinds[0]} values, and the new list makes them {kinds[1]}"
+            return
     if dropped := sorted(set(old["seeds"]) - set(new["seeds"])):
         yield f"it also holds seeds {_short(dropped)}"
     points = {json.dumps(point["values"]): point for point in new["points"]}

@@ -54,6 +54,8 @@ def _types(table: str, plan: Plan) -> dict[str, str]:
 def _standard(table: str, records: list[tuple], arm: Arm, plan: Plan) -> pa.Table:
     names = ["seed", *COLUMNS[table], *(arm.setup.metrics if table == "metrics" else ())]
     columns = dict(zip(names, zip(*records, strict=True), strict=True))
+    if arm.setup.scenario.problem is None and arm.setup.scenario.payload is None:  # Nothing says how large a vector is.
+        columns = {name: values for name, values in columns.items() if not name.startswith("bytes")}
     return pa.table(
         {name: _column(columns.get(name), kind, len(records)) for name, kind in _types(table, plan).items()}
     )

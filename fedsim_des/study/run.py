@@ -7,7 +7,9 @@ import numpy as np
 
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import own_components
 from fedsim_des.core.units import NS
+from fedsim_des.core.usercode import reseed_globals
 from fedsim_des.federation.budget import Totals
 from fedsim_des.federation.federation import Federation, Model
 from fedsim_des.federation.ledger import Rows
@@ -25,6 +27,7 @@ class Run:
         self.method, self.seed = method.as_run(), seed
         self.fed = Federation(setup.setting, fleet, data, model, seed, rows)
         self.scorer = Scorer(setup, self.fed)
+        self.runs_own_code = bool(own_components(method))
         self.started = False
         self.state: Any = None
         self.progress = 0.0
@@ -33,6 +36,8 @@ class Run:
 
     async def advance(self) -> None:
         """Make one round, or the start. However the run ends, that is a result and disturbs no other run."""
+        if self.runs_own_code:  # It may draw from a global generator, which must then be as repeatable as ours.
+            reseed_globals(int(self.fed.rng("global generators").integers(2**32)))
         try:
             try:
                 await (self._step() if self.started else self._start())
@@ -58,7 +63,8 @@ class Run:
     async def _step(self) -> None:
         fed, exchange = self.fed, self.fed.exchange
         self.state = await self.method.step(self.state, fed)
-        x = self.state.x
+        if (x := getattr(self.state, "x", None)) is None:
+            raise TypeError(f"step must return the next state, with the model as its `x`; it gave {self.state!r:.80}")
         if len(x):
             if x.shape != fed.model.x.shape:
                 raise ValueError(f"step returned a model of shape {x.shape}, not {fed.model.x.shape}")
@@ -72,7 +78,8 @@ class Run:
         totals = exchange.totals(quick=True)
         self.progress = exchange.progress(totals)
         await self.scorer.observe(totals, fed.model, self.progress)
-        exchange.check_budgets(totals)
+        # Replies that arrived just as the time ran out still count.
+        exchange.check_budgets(totals, ignore="time" if fed.news_waiting else "")
         exchange.check_progress(self.progress)
 
     async def _score_last(self, ending: RunEnded) -> RunEnded:

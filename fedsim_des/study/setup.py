@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedsim_des.algorithms.algorithm import Algorithm
+from fedsim_des.algorithms.local import ClientOptions
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import preload
 from fedsim_des.core.options import plain
@@ -15,6 +16,7 @@ from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.secants import SECANTS
 from fedsim_des.world.fleet import Fleet
+from fedsim_des.world.values import unit
 
 LIGHT_MODEL = 25_000
 """Up to this many parameters, a call's overhead outweighs its arithmetic, so several seeds train together."""
@@ -63,6 +65,9 @@ class Setup:
         if self.setting.timing_only and method.reads_numbers():
             described = " with sampler ".join(filter(None, itertools.islice(method.describe().values(), 2)))
             raise InputError(f"{described} makes choices that depend on training, so it cannot run timing-only")
+        whole = not isinstance(method, ClientOptions) or getattr(method, "batch_size", "full") == "full"
+        if scenario.problem is None and any(unit(group.compute) == "s/sample" for group in scenario.fleet) and whole:
+            raise InputError("with compute time per sample, this method's jobs need a `problem` to set their size")
         priced = scenario.costs is not None or scenario.stop.cost is not None
         if priced and method.contacts_everyone() and self.setting.costs.capacity is None:
             raise InputError(
@@ -104,6 +109,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         can_lose_jobs=fleet.can_lose_jobs,
         has_power=fleet.has_power,
         has_price=fleet.has_price,
+        timed_clients=_timed_clients(scenario, fleet),
         has_data=problem is not None,
         timing_only=timing_only,
     )
@@ -120,8 +126,15 @@ def _count_clients(scenario: Scenario) -> int:
     return clients or sum(filter(None, counts))
 
 
+def _timed_clients(scenario: Scenario, fleet: Fleet) -> int:
+    server = scenario.server
+    if server.aggregation_time or server.ingress or server.egress:
+        return fleet.clients
+    return int((fleet.nominal_times(1, 1, 1, 1, 1) > 0).sum())
+
+
 def _check_stop(scenario: Scenario, fleet: Fleet, timing_only: bool) -> None:
-    stop, server = scenario.stop, scenario.server
+    stop = scenario.stop
     budgets = stop.budgets()
     if not budgets and not (stop.at_target and not timing_only):
         raise InputError("no stop rule: give `stop` a budget such as `{rounds: 100}` or `{time: 10min}`", ("stop",))
@@ -130,9 +143,7 @@ def _check_stop(scenario: Scenario, fleet: Fleet, timing_only: bool) -> None:
     for budget, priced, key in (("energy", fleet.has_power, "power"), ("money", fleet.has_price, "price")):
         if budget in budgets and not priced:
             raise InputError(f"this budget needs `{key}` in the fleet", ("stop", budget))
-    if set(budgets) == {"time"} and not (
-        fleet.takes_time or server.aggregation_time or server.ingress or server.egress
-    ):
+    if set(budgets) == {"time"} and not _timed_clients(scenario, fleet):
         message = "the fleet has no delays, so the clock never moves: give it some, or stop after `rounds`"
         raise InputError(message, ("stop", "time"))
 

@@ -18,8 +18,11 @@ import numpy as np
 import safetensors.numpy
 from threadpoolctl import threadpool_limits
 
+from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, InputWarning
+from fedsim_des.core.options import own_components
 from fedsim_des.core.tables import COLUMNS
+from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.study.driver import Driver
 from fedsim_des.study.parts import encode_clients, encode_rows
@@ -66,8 +69,11 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     notes = [str(warning.message) for warning in caught if warning.category is InputWarning]
     for run, snapshot in zip(driver.runs, shift.snapshot or (), strict=False):
         run.restore(snapshot)
-    started = time.perf_counter()
+    started, held = time.perf_counter(), _held(arm.method)
     _drive(driver, started + shift.seconds, report)
+    if changed := [name for name, value in _held(arm.method).items() if value != held[name]]:
+        advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
+        return crashed(plan, group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
     done = Yield(None, driver.progress, {}, {}, notes, time.perf_counter() - started, started - began)
     if driver.finished:
         driver.rows.standard["runs"] = [run.row for run in driver.runs if run.row]
@@ -95,6 +101,11 @@ def crashed(plan: Plan, group: Group, reason: str) -> Yield:
     rows = Rows()
     rows.standard["runs"] = [(seed, "error", reason, *[None] * (len(COLUMNS["runs"]) - 2)) for seed in group.seeds]
     return Yield(None, len(group.seeds), encode_rows(rows, plan.arms[group.arm], plan))
+
+
+def _held(method: Algorithm) -> dict[str, str]:
+    """What the user's components hold, for seeing whether they keep state outside a run's own."""
+    return {type(own).__name__: repr((own, own.__pydantic_private__)) for own in own_components(method)}
 
 
 def _drive(driver: Driver, until: float, report: Callable[[float], None] | None) -> None:
@@ -125,7 +136,7 @@ def _quiet_and_repeatable() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000, *thresholds[1:])
     try:
-        with threadpool_limits(1), np.errstate(over="ignore", invalid="ignore"):
+        with threadpool_limits(1), np.errstate(over="ignore", invalid="ignore"), seeded_globals(0, "rounds"):
             yield
     finally:
         gc.set_threshold(*thresholds)

@@ -5,11 +5,18 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import psutil
 from ruamel.yaml import YAML
 
+from fedsim_des.algorithms.rounds import Rounds
+from fedsim_des.algorithms.weights import planned_weights
 from fedsim_des.core.errors import InputError, InputWarning
-from fedsim_des.core.options import plain
+from fedsim_des.core.options import own_components, plain
+from fedsim_des.core.usercode import seeded_globals
+from fedsim_des.federation.federation import Federation, Model
+from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.records import RunEnded
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.setup import prepare
@@ -38,7 +45,9 @@ class Study:
             for search in searches(point, replace(setup, notes=(*setup.notes, *notes))):
                 with point.origin.located("methods", search.name):
                     most = max(most, _estimate_memory(search))
+                    _try_sampler(search)
                 found.append(search)
+        _check_sweep_matters(points, found)
         return cls(points, found, most)
 
     @property
@@ -59,6 +68,35 @@ class Study:
             data.pop("defaults", None)
             data["methods"] = {str(search.name): plain(search.candidates[0][1]) for search in self.searches}
         return _yaml(data)
+
+
+def _check_sweep_matters(points: list[Point], found: list[Search]) -> None:
+    """Runs that are the same must not be labelled as different."""
+    seen: dict[str, Point] = {}
+    for index, point in enumerate(points if len(points) > 1 else ()):
+        own = found[index * len(point.methods) : (index + 1) * len(point.methods)]
+        shared = {key: value for key, value in point.scenario if key not in ("defaults", "methods", "sweep")}
+        twin = seen.setdefault(repr(plain([shared, [search.candidates for search in own]])), point)
+        if keys := [key for key, value in point.values.items() if value != twin.values[key]]:
+            cause = f"{twin.values[keys[0]]} and {point.values[keys[0]]} give the same runs"
+            with point.origin.located("sweep", keys[0]):
+                raise InputError(f"{cause}: does every method set this key itself, or tune it?")
+
+
+def _try_sampler(search: Search) -> None:
+    """Only a draw shows whether the user's sampler gives the expected counts that `unbiased` needs."""
+    method, setup, seed = search.candidates[0][1], search.setup, search.setup.scenario.seeds[0]
+    if not (isinstance(method, Rounds) and method.rule == "unbiased" and own_components(method.sampler)):
+        return
+    model = Model(np.zeros(setup.setting.parameters))
+    fed = Federation(setup.setting, setup.fleet(seed), setup.instance(seed), model, seed, Rows())
+    try:
+        with seeded_globals(seed, "trial draw"):
+            method.sampler.choose_or_wait(method.sampler.init(fed), fed, method.cohort or fed.clients).send(None)
+    except StopIteration as drawn:
+        planned_weights(drawn.value, fed, "unbiased")
+    except (Exception, RunEnded):
+        return  # A sampler that fails is left to its run, which reports the traceback.
 
 
 def _estimate_memory(search: Search) -> int:

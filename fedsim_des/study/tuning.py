@@ -15,7 +15,7 @@ from fedsim_des.core.streams import stream
 from fedsim_des.federation.budget import Totals
 from fedsim_des.scenario.document import Map
 from fedsim_des.scenario.editing import assign
-from fedsim_des.scenario.loading import MAX_POINTS, Point, check_grid
+from fedsim_des.scenario.loading import MAX_POINTS, Point, checked_grid
 from fedsim_des.scenario.messages import Origin
 from fedsim_des.scenario.methods import build_method
 from fedsim_des.scenario.schema import Scenario
@@ -52,7 +52,7 @@ def searches(point: Point, setup: Setup) -> list[Search]:
     found = []
     for name, options in point.methods.items():
         with point.origin.located("methods", name, "tune"):
-            check_grid(grid := options.get("tune") or {})
+            grid = checked_grid(options.get("tune") or {})
             picks = _spread([len(values) for values in grid.values()], point.scenario.tune.trials)
         candidates = []
         for indices in picks:

@@ -76,7 +76,10 @@ class Profile(Component, Source, family="profile"):
             raise InputError(str(error), ("base",)) from None
 
     def _table(self, shape: Iterable[tuple[float, float]]) -> Table:
-        times, values = np.array(list(islice(shape, MOST_POINTS + 1)), float).reshape(-1, 2).T
+        try:
+            times, values = np.array(list(islice(shape, MOST_POINTS + 1)), float).reshape(-1, 2).T
+        except (TypeError, ValueError) as error:
+            raise InputError(f"`shape` must give pairs of plain numbers, seconds and a value: {error}") from error
         period = getattr(self, "period", None)
         if not 0 < len(times) <= MOST_POINTS:
             raise InputError(f"a profile needs between 1 and {MOST_POINTS:,} points; give an endless one a period")

@@ -169,3 +169,22 @@ def test_an_idle_client_comes_back_with_no_staleness(timeline):
     fleet = [{"count": 1, "compute": 1, "availability": windows} for windows in (early, later)]
     jobs = timeline(fleet, {"rounds": 11}, ASYNC[0]).jobs.query("client == 1 and outcome == 'used'")
     assert jobs[["round", "staleness"]].to_numpy().tolist() == [[11, 0]]
+
+
+def test_every_reply_that_ties_with_the_time_budget_counts(timeline):
+    assert timeline({"compute": [1, 2.5]}, {"time": 5}, ASYNC[0], clients=2).runs["rounds"].item() == 7
+
+
+@pytest.mark.parametrize(
+    ("fleet", "method", "words"),
+    [({"compute": [0, 1]}, ASYNC[0], "no delays"), ({"compute": "1ms/sample"}, {"batch_size": "full"}, "`problem`")],
+)
+def test_a_timeline_that_would_be_invented_is_refused(timeline, fleet, method, words):
+    with pytest.raises(ValueError, match=words):
+        timeline(fleet, {"time": 5}, method, clients=2)
+
+
+def test_without_a_payload_bytes_are_missing(timeline):
+    results = timeline({"upload": 1}, {"rounds": 2}, clients=2, payload=None)
+    assert results.jobs["bytes_up"].isna().all()
+    assert results.summary()["method"].tolist() == ["m"]

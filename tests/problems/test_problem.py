@@ -45,7 +45,7 @@ def test_synthetic_training_rows_depend_on_the_seed_alone(load):
 
 
 def test_quadratic_has_similar_curvatures(load):
-    instance = load("quadratic", 100, dtype="float64")
+    instance = load({"kind": "quadratic", "flat": 0.02}, 100, dtype="float64")
     assert (instance.task, instance.train.x.shape, instance.test) == ("quadratic", (500, 2, 1000), None)
     a, b = instance.train.x.transpose(1, 0, 2)
     flat = a.max(axis=0) < 1e-3

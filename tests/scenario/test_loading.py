@@ -92,3 +92,10 @@ def test_list_names_scenarios_and_components(command):
     status, printed = command("list")
     assert status == 0
     assert all(name in printed for name in (*packaged(), "fedbuff", "lenet5"))
+
+
+def test_a_method_named_after_an_algorithm_is_that_algorithm():
+    named = {"methods.scaffold": {}}
+    assert methods("quickstart", named | {"defaults.algorithm": None})["scaffold"].kind == "scaffold"
+    with pytest.raises(fd.InputError, match="named after"):
+        methods("quickstart", named | {"defaults.algorithm": "fedavg"})

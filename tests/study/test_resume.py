@@ -225,3 +225,9 @@ def test_a_state_that_cannot_be_saved_still_runs_and_says_so(simulate):
     results = simulate(ROUGH | {"seeds": 1, "methods": {"m": {"sampler": Opaque, "cohort": 1}}})
     assert results.jobs["client"].tolist() == list(range(12))
     assert "start again" in results.manifest["notes"][0]
+
+
+def test_runs_whose_files_were_deleted_are_made_again(simulate):
+    whole, damaged = simulate(ROUGH).folder, simulate(ROUGH).folder
+    next(damaged.glob("metrics/*")).unlink()
+    assert_same_results(whole, simulate(ROUGH, out=damaged).folder)

@@ -77,3 +77,16 @@ def test_a_tuned_study_resumes_and_a_changed_one_is_refused_before_any_trial(sim
     assert len(simulate(tuned | {"seeds": 3}, out=folder).runs) == 3
     with pytest.raises(fd.InputError, match="local_steps was unset and is now 2"):
         simulate(tuned | {"seeds": 3}, out=folder, set={"defaults.local_steps": 2})
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "words"),
+    [
+        ({"tune": {"lr": [0.1, 1]}}, {"sweep": {"methods.m.lr": [1, 2]}}, "same runs"),
+        ({"lr": 0.1}, {"sweep": {"defaults.lr": [1, 2]}}, "same runs"),
+        ({"tune": {"lr": [0.1, 1]}}, {"methods.m.lr": 2}, "no effect"),
+    ],
+)
+def test_a_key_that_would_label_runs_without_changing_them_is_refused(simulate, method, change, words):
+    with pytest.raises(fd.InputError, match=words):
+        simulate(BASE | {"methods": {"m": method}}, set=change)

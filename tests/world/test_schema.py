@@ -104,8 +104,7 @@ def test_columns_and_flags():
     assert columns["group"].tolist() == ["phones", "phones", "group1"]
     np.testing.assert_equal(columns["compute_per_step"], [0.001, 0.002, np.nan])
     np.testing.assert_equal(columns["upload_rate"], [np.nan, np.nan, 1e6])
-    assert (fleet.takes_time, fleet.needs_payload, fleet.can_lose_jobs, fleet.has_power) == (True, True, False, False)
-    assert not fleet_of({}).takes_time
+    assert (fleet.needs_payload, fleet.can_lose_jobs, fleet.has_power) == (True, False, False)
     assert not fleet_of({"upload": 1}).needs_payload
 
 

@@ -39,6 +39,12 @@ class DataSource(Component, family="data"):
         return self
 
     @classmethod
+    def expand(cls, value: Any) -> Any:
+        """A dict of arrays, clients or splits is the data itself."""
+        holds_data = type(value) is dict and value and not value.keys() & {"kind", "path"}
+        return {"kind": lambda: value} if holds_data else value
+
+    @classmethod
     def adopt(cls, code: Any, options: dict[str, Any]) -> Any:
         from fedsim_des.problems.sources.own import OwnData
 

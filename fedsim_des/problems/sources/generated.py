@@ -78,7 +78,7 @@ class Quadratic(Generated, kind="quadratic"):
     """Terms, and so rows, to a client."""
     noise: Spread = 18.0
     """Each entry of each A adds its own U(0, noise). At 0, all clients have the same curvature."""
-    flat: Probability = 0.02
+    flat: Probability = 0
     """The share of coordinates whose curvature is 1e-6 for every client, which makes the problem ill-conditioned."""
 
     def generate(self, clients: int, seed: int, dtype: str, test: float, validation: float) -> Dataset:
