@@ -19,7 +19,7 @@ defaults:
   local_steps: 10
   batch_size: 16
   lr: {kind: inverse, initial: 0.1, decay: 0.01}
-  tune: {lr.initial: [0.03, 0.06, 0.12, 0.24]}
+  tune: {lr.initial: [0.015, 0.03, 0.06, 0.12, 0.24, 0.48]}
 
 methods:                         # none keeps more than 5 clients busy
   uniform: {sampler: uniform}

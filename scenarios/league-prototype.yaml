@@ -29,6 +29,7 @@ defaults:
       - {kind: inverse, initial: 1, decay: 0.03}
       - {kind: inverse, initial: 1, decay: 0.3}
       - {kind: inverse, initial: 3, decay: 0.5}
+      - {kind: inverse, initial: 10, decay: 2}
 
 methods:                         # none keeps more than 4 clients busy
   uniform: {sampler: uniform}
