@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import coverage, peers, studies, targets
+from benchmarks import coverage, peers, real, studies, targets
 from benchmarks.harness import CORES, ROOT, Bench
 
 SUITES: dict[str, Callable[[Bench], None]] = {
     "peers": peers.run,
     "targets": targets.run,
     "studies": studies.run,
+    "real": real.run,
     "coverage": coverage.run,
 }
 
@@ -22,7 +23,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default all")
     parser.add_argument("--only", action="append", default=[], metavar="NAME", help="names that hold this; repeatable")
-    parser.add_argument("--data", type=Path, default=ROOT / "data", metavar="DIR", help="holds libsvm/mushrooms")
+    parser.add_argument("--data", type=Path, default=ROOT / "data", metavar="DIR", help="holds the real data sets")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     for peer in ("pfl", "fedjax"):
         default = ROOT / f".venv-{peer}" / "bin" / "python"

@@ -118,6 +118,13 @@ def analysis(folder: str, call: str) -> dict:
     return {"seconds": seconds} | ({"bytes": answer.stat().st_size} if isinstance(answer, Path) else {})
 
 
+def accuracy(folder: str) -> dict:
+    """Each method's final test accuracy, as the mean over its seeds."""
+    last = fd.load(folder).metrics.groupby(["method", "seed"], sort=False).last()
+    means = last.groupby("method", sort=False)["test_accuracy"].mean()
+    return {"runs": len(last), "rounds": int(last["round"].max()), "accuracy": means.to_dict()}
+
+
 def many_seeds(scenario: dict, out: str, copies: int) -> dict:
     """A large result folder made cheaply: a real study, whose rows are then repeated under further seeds."""
     import pyarrow.compute as pc

@@ -56,7 +56,7 @@ def command(bench: Bench, scenario: str | dict, *options: str, cores: int = 1) -
     if isinstance(scenario, dict):
         out.with_suffix(".yaml").write_text(json.dumps(scenario, default=str))
     source = out.with_suffix(".yaml") if isinstance(scenario, dict) else scenario
-    return bench.once("measure:command", cores, arguments=["run", source, "--out", out, *options])
+    return bench.once("measure:command", cores, arguments=["run", source, "--out", out, *options]) | {"folder": out}
 
 
 def quickstart(bench: Bench) -> Rows:
