@@ -6,7 +6,7 @@ seeds: 10                        # 0..9; each seed redraws the data and the flee
 
 problem:
   data: digits                   # 1,797 small images that come with the install
-  partition: {kind: dirichlet, alpha: 1}
+  partition: {kind: classes, per_client: [1, 6]}   # a few large clients and many small ones
   model: logistic
   l2: 1e-4
 
@@ -38,6 +38,8 @@ methods:
   uniform: {sampler: uniform, aggregation: unbiased}
   weighted: {sampler: weighted}  # in proportion to the clients' data
   full: {sampler: full}          # everyone, ten at a time
+  # adaptive: {sampler: adaptive}    # learns who is fast, and whose data matters
+  # ours: {algorithm: time_aware}
 
-stop: {time: 10min}
-target: {test_accuracy: 0.9}
+stop: {time: 12min}
+target: {train_loss: 0.6}

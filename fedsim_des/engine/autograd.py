@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsim_des.engine.arrays import Array, Arrays
@@ -34,6 +35,9 @@ class _Copy(threading.local):
 
 class Looped(Path):
     """One lane at a time. The module's parameters are views of that lane's vector."""
+
+    plain_classifier: bool
+    """Whether a step can take torch's own mean cross-entropy, which spares a small module a tenth of its time."""
 
     def __init__(self, objective: Objective, arrays: Arrays, instance: Instance) -> None:
         super().__init__(objective, arrays)
@@ -60,7 +64,9 @@ class Looped(Path):
 
         with seeded(0), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             before = torch.get_rng_state()
-            self.loss(module.cpu().train()(x), y)
+            self.loss(outputs := module.cpu().train()(x), y)
+            logits = self.objective.loss is None and y.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1
+            self.plain_classifier = logits and instance.task == "classification" and self.xp is np
             return not torch.equal(before, torch.get_rng_state()), max(1, (sum(kept) - self.size) // len(x))
 
     def prefer_channels_last(self, instance: Instance) -> None:
@@ -110,9 +116,10 @@ class Looped(Path):
         if own.training != train:
             own.training = train
             own.module.train(train)
+        single = train and len(x) == 1
         x = self.arrays.tensor(x.reshape(len(x), -1) if self.objective.model.flat_input else x)
         x = x.clone(memory_format=self.layout)  # A copy, as the module may change its input in place.
-        if train and len(x) == 1:
+        if single:
             with _single_sample(own.module):
                 return own.module(x)
         return own.module(x)
@@ -121,6 +128,11 @@ class Looped(Path):
         self, at: Stack, batch: Batch, into: Stack, keep: Any = None, losses: bool = False, train: bool = True
     ) -> Any:
         tensor, filled = self.arrays.tensor, batch.filled
+        # In training, though not in evaluation, all rows of a batch weigh the same.
+        if filled and train and self.plain_classifier and not losses:
+            outputs, labels = self._forward(at, batch.x[0, :filled], train), tensor(batch.targets[0, :filled])
+            of_mean = torch.autograd.grad(cross_entropy(outputs, labels), self.own.parameters, allow_unused=True)
+            return add(into, of_mean, keep, filled * batch.weights.item(0))
         gradients: Sequence[Tensor] = ()
         if filled:
             found = self.loss(self._forward(at, batch.x[0, :filled], train), tensor(batch.targets[0, :filled]))
@@ -154,12 +166,12 @@ def weighted_gradients(losses: Tensor, weights: Tensor, parameters: Sequence[Ten
     return torch.autograd.grad(total, parameters, materialize_grads=True)
 
 
-def add(into: Stack, gradients: Sequence[Tensor], keep: Array) -> None:
+def add(into: Stack, gradients: Sequence[Tensor | None], keep: Array, factor: float = 1.0) -> None:
     flat = into.flat
     if keep is not None:
         flat *= keep
-    if gradients:
-        torch._foreach_add_(list(into.parts), list(gradients))
+    if used := [pair for pair in zip(into.parts, gradients, strict=False) if pair[1] is not None]:
+        torch._foreach_add_(*zip(*used, strict=True), alpha=factor)
 
 
 def dropout_seed(task: Task) -> int:

@@ -10,6 +10,7 @@ from fedsim_des.core.tables import point_id
 from fedsim_des.study.setup import Setup
 
 LARGEST_GROUP = 10
+LARGEST_DEVICE_GROUP = 100
 LARGE_FLEET = 10_000
 
 
@@ -27,10 +28,12 @@ class Arm:
     def id(self) -> str:
         return point_id(self.setup.values, self.name)
 
-    def group_size(self, seeds: int) -> int:
+    def group_size(self, seeds: int, device: str = "cpu") -> int:
         """How many seeds advance together. The last bits of a result depend on it, so the workers have no say."""
-        if not self.setup.light or self.setup.setting.clients > LARGE_FLEET:
+        if self.setup.setting.clients > LARGE_FLEET or (device == "cpu" and not self.setup.light):
             return 1
+        if device != "cpu":
+            return min(seeds, LARGEST_DEVICE_GROUP)
         return math.ceil(seeds / max(2, math.ceil(seeds / LARGEST_GROUP)))
 
 
@@ -73,7 +76,7 @@ class Plan:
         described: set[Any] = {(id(self.arms[group.arm].setup), seed) for group in groups for seed in group.describes}
         for arm in self.arms.values():
             seeds = [seed for seed in self.seeds if (arm.id, seed) not in planned]
-            size = arm.group_size(len(self.seeds))
+            size = arm.group_size(len(self.seeds), self.device)
             for first in range(0, len(seeds), size):
                 members = tuple(seeds[first : first + size])
                 describes = tuple(seed for seed in members if (id(arm.setup), seed) not in described)
