@@ -27,6 +27,7 @@ class Ledger:
     cost: float = 0.0
     local_cost: int = 0
     busy_ticks: int = 0
+    samples_used: int = 0
 
     def open(
         self, tariff: Tariff, budget: float | None, strategy: Strategy, round: int, now: int, steps: list[int]
@@ -63,6 +64,7 @@ class Ledger:
             job, used = reply.job, reply.outcome == "used"
             assert job.end is not None
             self.busy_ticks += job.end - job.start
+            self.samples_used += job.samples * used
             append(
                 (
                     self.seed,

@@ -14,6 +14,10 @@ GRID_POINTS = {True: 50, False: 20}
 """The default grid over the budget, for light and for heavy models."""
 GROWTH = 1.05
 """Under `at_target` the budget is only a cap, so the default also evaluates whenever the rounds grow by this factor."""
+COSTLY = 1e8
+"""The rows times parameters from which an evaluation takes long enough to be rationed."""
+TRAINED_PER_SCORED, LONGEST_GAP = 4, 1 / 8
+"""A point of the default grid then waits for this many samples trained to each row, or this much of the budget."""
 BLOW_UP = 1e8
 """A loss or gradient norm this many times its first value, and above this, counts as diverged."""
 _TOTAL_OF_UNIT = {"round": "rounds", "s": "time", "cost": "cost"}
@@ -28,6 +32,8 @@ class Scores:
     latest: Version
     scored_round: int = -1
     next_mark: float = 0.0
+    affordable_from: tuple[int, float] = (0, 0.0)
+    """The samples trained, or else the progress, at which the default grid may evaluate again."""
     first: dict[str, float] = field(default_factory=dict)
     skipped: list[Version] = field(default_factory=list)
     """Some of the models since the last evaluation, for finding where the target was crossed."""
@@ -49,6 +55,10 @@ class Scorer:
         self.points = GRID_POINTS[setup.light]
         self.refines = bool(self.target and self.target.sustain == 1 and self.every is None and not self.stop.at_target)
         self.room = min(32, max(2, 2**22 // setup.setting.parameters))
+        splits = [getattr(fed.instance, name, None) for name in ("train", "test", "validation")]
+        rows = sum(len(split.rows) for split in splits if split)
+        rationed = self.every is None and not self.stop.at_target and rows * setup.setting.parameters > COSTLY
+        self.price = TRAINED_PER_SCORED * rows if rationed and self.metrics else 0
         self.scores = Scores((fed.exchange.totals(), fed.model))
 
     async def observe(self, totals: Totals, model: Model, progress: float) -> None:
@@ -62,8 +72,11 @@ class Scorer:
             grown = self.stop.at_target and totals.rounds >= GROWTH * scores.scored_round
         else:
             mark, grown = getattr(totals, _TOTAL_OF_UNIT[self.every.unit]) / self.every, False
-        if grown or mark * ROUNDING >= scores.next_mark:
-            scores.next_mark = math.floor(mark * ROUNDING) + 1
+        due = grown or mark * ROUNDING >= scores.next_mark
+        scores.next_mark = math.floor(mark * ROUNDING) + 1
+        trained = self.exchange.books.ledger.samples_used
+        if due and (trained >= scores.affordable_from[0] or progress >= scores.affordable_from[1]):
+            scores.affordable_from = trained + self.price, progress + LONGEST_GAP
             await self.score_latest()
         elif self.refines and not scores.reached and totals.rounds % scores.stride == 0:
             scores.skipped.append(self._latest())

@@ -176,3 +176,12 @@ def test_a_study_on_a_torch_device_trains_all_seeds_together_to_the_same_result(
         simulate(ROUGH).metrics.drop(columns="test_accuracy"),
         rtol=1e-3,
     )
+
+
+def test_costly_evaluations_are_rationed_without_moving_the_time_to_target(simulate, monkeypatch):
+    scenario = STEADY | {"methods": {"m": {"batch_size": 16, "lr": 0.1}}, "target": {"train_loss": 1.5}}
+    usual = simulate(scenario)
+    monkeypatch.setattr("fedsim_des.study.scoring.COSTLY", 0)
+    rationed = simulate(scenario)
+    assert len(rationed.metrics) <= 9 + 5 < len(usual.metrics)
+    assert 0 <= rationed.runs["rounds_to_target"].item() - usual.runs["rounds_to_target"].item() <= 1
