@@ -78,11 +78,16 @@ def _module_file(code: Any) -> Path | None:
     return Path(file) if (file := getattr(module, "__file__", None)) else None
 
 
+@cache
+def _is_installed(file: Path) -> bool:
+    return any(map(file.is_relative_to, (*_INSTALLED, _PACKAGE)))
+
+
 def _is_users(code: Any) -> bool:
     if getattr(code, "__module__", None) == "__main__":
         return True
     file = _module_file(code)
-    return file is not None and not any(map(file.is_relative_to, (*_INSTALLED, _PACKAGE)))
+    return file is not None and not _is_installed(file)
 
 
 class _Walk:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -68,13 +68,20 @@ class Distribution(Component, Source, family="distribution"):
 
     def draw(self, site: Site, divides: bool) -> Drawn:
         """The values of a group's clients. `divides` says that durations fall as the value rises."""
-        values = self.quantiles(site.uniforms() if self.per == "client" else _GRID)
-        if not (values >= 0).all():
-            raise InputError("this distribution drew a value that is negative or not a number")
         if self.per == "client":
-            return Drawn(values)
-        typical = np.broadcast_to(self.typical(values, divides), site.count)
-        return Drawn(typical, self._per_job(site.run_key(), site.first))
+            return Drawn(self._checked(site.uniforms()))
+        return Drawn(np.broadcast_to(self._typicals[divides], site.count), self._per_job(site.run_key(), site.first))
+
+    @cached_property
+    def _typicals(self) -> tuple[float, float]:
+        """Found once, as every run asks and the grid is long."""
+        values = self._checked(_GRID)
+        return self.typical(values, False), self.typical(values, True)
+
+    def _checked(self, u: np.ndarray) -> np.ndarray:
+        if not ((values := self.quantiles(u)) >= 0).all():
+            raise InputError("this distribution drew a value that is negative or not a number")
+        return values
 
     def _per_job(self, key: int, first: int) -> Callable[[int, int], float]:
         quantile = self.quantile
