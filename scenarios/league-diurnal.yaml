@@ -52,10 +52,10 @@ methods:                         # none keeps more than 10 clients busy
     tune:
       sampler: [{kind: adaptive, pilot: free, times: oracle}, {kind: adaptive, online: true}]
       lr:
-        - {kind: inverse, initial: 0.1, decay: 0.003}
         - {kind: inverse, initial: 0.3, decay: 0.01}
         - {kind: inverse, initial: 0.3, decay: 0.1}
         - {kind: inverse, initial: 1, decay: 0.1}
+        - {kind: inverse, initial: 3, decay: 0.5}
   oort: {sampler: oort}
   over_selection: {sampler: uniform, cohort: 8, over_selection: 1.25}
   fedbuff: {algorithm: fedbuff, sampler: {kind: weighted, replacement: false}, concurrency: 10, buffer: 10}
