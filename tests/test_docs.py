@@ -8,32 +8,41 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+from ruamel.yaml import YAML
+
+from fedsim_des.scenario.loading import load
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-GUIDES = ["tutorial", "scenarios", "studies", "own-model", "own-sampler", "own-algorithm"]
+PAGES = sorted(page.stem for page in DOCS.glob("*.md") if re.search("^```(yaml|python)", page.read_text(), re.M))
+REST = {"clients": 20, "problem": {"data": "digits"}, "methods": {"m": {"cohort": 2}}}
 
 
 def blocks(page):
     return re.findall(r"^```([^\n]*)\n(.*?)^```", (DOCS / f"{page}.md").read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", GUIDES)
-def test_a_guide_runs_as_written(page, command, tmp_path, monkeypatch):
-    """A block that opens with a file name is that file; other Python is a notebook's cell; `sh` is typed."""
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_runs_as_written(page, command, simulate, tmp_path, monkeypatch):
+    """A block that opens with a file name is that file. Other Python is a notebook's cell, and `sh` is typed.
+
+    Other YAML is completed to a scenario, which runs briefly or, if it names trace files, is only validated.
+    """
     notebook = ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", notebook)
     monkeypatch.syspath_prepend(tmp_path)
     for language, code in blocks(page):
         if named := re.match(r"# (\S+\.(?:py|yaml))\n", code):
             Path(named[1]).write_text(code)
+        elif language == "yaml":
+            scenario = REST | YAML(typ="safe").load(code) | {"seeds": 1, "stop": {"rounds": 2}}
+            assert load(scenario) if "path:" in code else (simulate(scenario).runs["rounds"] == 2).all()
         elif language == "python":
             exec(code, vars(notebook))
         elif language == "sh":
             for line in code.splitlines():
                 status, printed = command(*shlex.split(line)[1:])
                 assert status == 0, printed
-    assert any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("page", "limit"), [("own-sampler", 20), ("own-algorithm", 40)])
