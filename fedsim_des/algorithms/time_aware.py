@@ -15,11 +15,15 @@ from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
 
-Part = Literal["correction", "folding", "restarts", "times", "importance", "damping", "cancelling", "averaging"]
+Part = Literal[
+    "correction", "folding", "restarts", "capping", "times", "importance", "damping", "cancelling", "averaging"
+]
 RECENCY = 8
 """The model is a mean of the iterates, with round r weighted by about r to this power."""
 LEASH = 1.5
 """A corrected job that moves this many times as far as a plain one is discarded, and its client starts afresh."""
+MOST_PULL = 2
+"""The rate is cut, by half at most, if the typical correction would move a client further than this many plain jobs."""
 LATEST = 1e9
 """A job that would be given up later than this many seconds is never given up."""
 
@@ -89,7 +93,10 @@ class TimeAware(LocalTraining, kind="time_aware"):
         work = self.descent(fed, state.z)
         work = work(client) if callable(work) else work
         assert isinstance(work, Descend)
-        c, own = state.variates.mean, state.variates[client]
+        c, own, usual = state.variates.mean, state.variates[client], state.turns.typical
+        # Corrections hold clients where their losses curve most, and there a rate that FedAvg bears can be too high.
+        if usual.reach and self._has("capping"):
+            work = replace(work, lr=min(work.lr, max(work.lr / 2, MOST_PULL * usual.reach / usual.pull)))
         # SCAFFOLD adds c at every step. Here the server adds it: for the last step afterwards, for the others before.
         folded = self._has("folding")
         origin = state.z + work.lr * c if folded else state.z
@@ -117,7 +124,8 @@ class TimeAware(LocalTraining, kind="time_aware"):
             if self._has("correction"):
                 variates.put(fed, client, gradient)
         state.replies += 1
-        turns.note(fed, client, Measures(reply.duration, importance, state.replies - sent.replies, reach))
+        lag, pull = state.replies - sent.replies, work.steps * float(np.linalg.norm(variates[client]))
+        turns.note(fed, client, Measures(reply.duration, importance, lag, reach, pull))
         # A delayed correction overshoots unless z takes at most one whole step while the average share is out.
         reply.weight = 1 / max(self.cohort, turns.typical.lag * self._has("damping"))
         state.z = state.z + reply.weight * (reply.x - sent.origin)

@@ -27,9 +27,11 @@ class Measures(NamedTuple):
     """The replies that came while the job was out, itself included."""
     reach: float
     """How far the client moves in a job without a correction."""
+    pull: float
+    """The length of its correction c_i, times its steps."""
 
 
-LEAST = Measures(seconds=1e-3, importance=1e-30, lag=1, reach=0)
+LEAST = Measures(seconds=1e-3, importance=1e-30, lag=1, reach=0, pull=1e-30)
 """Floors on the typical measures: some are divided by, and a wait of zero would never grow."""
 
 

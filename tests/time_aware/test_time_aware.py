@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fedsim_des.algorithms.time_aware import TimeAware
 from fedsim_des.testing import check_algorithm
 
 TIMING = {"algorithm": "time_aware", "without": ["importance"]}
@@ -101,6 +102,21 @@ def test_a_correction_that_runs_away_is_discarded(simulate):
     final = results.metrics.groupby("method")["train_loss"].last()
     assert final["leashed"] < 0.5
     assert not final["free"] < 1
+
+
+def test_corrections_that_outgrow_plain_jobs_cut_the_rate(regression):
+    # A plain job moves 1 - (1 - 2 lr)^10, and c_i tends to 2, so the cap is a tenth of that move, or half the rate.
+    rows = np.ones((2, 1)), np.array([-1.0, 1.0]), np.arange(2)
+    works = []
+
+    class Watched(TimeAware):
+        def _assign(self, state, fed, client):
+            works.append(super()._assign(state, fed, client))
+            return works[-1]
+
+    for lr, last in ((0.05, 0.05), (0.15, 0.0972), (0.4, 0.2)):
+        regression(*rows, {"compute": "1s"}, {"rounds": 100}, algorithm=Watched, cohort=2, local_steps=10, lr=lr)
+        assert works[-1].lr == pytest.approx(last, rel=1e-2)
 
 
 def test_it_keeps_the_cohort_busy_and_pays_for_one_vector_each_way(timeline):
