@@ -2,7 +2,7 @@
 
     python analysis/adaptive_sampling.py [STUDY ...] [--data DIR] [--out DIR] [--workers N]
 
-A study whose folder is complete is only read.
+A study whose folder is complete is only read again.
 """
 
 from argparse import ArgumentParser
@@ -41,7 +41,7 @@ def studies(data: Path | None) -> dict[str, dict]:
         "prototype": {
             "extends": "adaptive-prototype",
             "problem": {"data": mnist | {"samples": 33036}},
-            "methods": VARIANTS,
+            "methods": VARIANTS | {"no pilot": {"sampler": PAPER | {"pilot": "none"}}},
             "stop": {"rounds": 400},
             "evaluate": {"every": 5},
         },
@@ -49,7 +49,7 @@ def studies(data: Path | None) -> dict[str, dict]:
             "extends": "adaptive-simulation-2",
             "problem": {"data": mnist},
             "methods": CHARGED,
-            "seeds": 4,
+            "seeds": 16,
         },
         "sweep-steps": SWEPT | {"sweep": {"defaults.local_steps": [10, 100]}},
         "sweep-cohort": SWEPT | {"sweep": {"defaults.cohort": [5, 20]}},
@@ -98,15 +98,17 @@ def draw(results: Results, path: Path) -> None:
     figure = Figure((9, 5.6), layout="constrained")
     for metric, row in zip(("train_loss", "test_accuracy"), figure.subplots(2, 2, sharey="row"), strict=True):
         for x, axes in zip(("time", "rounds"), row, strict=True):
-            curves = results.curves(metric, x).query("method != 'no guard'")
+            curves = results.curves(metric, x).query("method not in ('no guard', 'no pilot')")
             for method, own in curves.groupby("method", sort=False):
+                own = own[own[metric].diff() != 0]  # Join the evaluations, rather than hold each until the next.
                 axes.plot(own[x], own[metric], "--" if method in BASELINES else "-", label=method, linewidth=1.3)
             axes.set(xlabel="simulated time (s)" if x == "time" else x, xmargin=0)
+        # In a long run the methods differ only near the end, so the first steep stretch is cut off.
         ends = curves.groupby("method")[metric].last()
         limits = (
             (0.95 * ends.min(), 1.8 * ends.max()) if metric == "train_loss" else (0.8 * ends.min(), ends.max() + 0.01)
         )
-        row[0].set(ylabel=metric.replace("_", " "), ylim=limits)
+        row[0].set(ylabel=metric.replace("_", " "), ylim=limits if curves["rounds"].max() > 50 else None)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7, frameon=False)
     figure.savefig(path, dpi=90)
 
@@ -127,6 +129,12 @@ def describe(name: str, results: Results, images: Path) -> None:
                 f"{name}, to uniform's best {metric} by half time", table(results, relative(results, metric), BASELINES)
             )
     show("The last q: medians over seeds", diagnosis(results))
+    if name == "prototype":
+        times = results.to_target().pivot(index="seed", columns="method", values="time")
+        print(
+            "\nSeeds on which adaptive saves 73% of uniform's time:",
+            (times["adaptive"] <= 0.27 * times["uniform"]).sum(),
+        )
     if name == "simulation-1":
         results.plot.sampling("adaptive").savefig(images / "adaptive-q.png", dpi=110)
 

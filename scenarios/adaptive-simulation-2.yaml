@@ -1,5 +1,5 @@
 # Luo et al. (INFOCOM 2022); see docs/adaptive-sampling.md. MNIST is downloaded once, or give its folder with
-# `--set problem.data.path=FOLDER`. This takes hours on a CPU: try `--set seeds=2` first.
+# `--set problem.data.path=FOLDER`. It is slow on a CPU: try `--set seeds=2` first.
 extends: adaptive-simulation-1.yaml
 description: "Luo et al.'s simulation 2: LeNet-5 on MNIST, with exponential delays"
 
@@ -12,5 +12,5 @@ methods:
   adaptive: {sampler: {pilot_rounds: 10}}
 
 stop: {time: 5min, at_target: true}
-target: {train_loss: 1}          # what uniform has after about 40 rounds
+target: {train_loss: 1}          # uniform's noisy loss settles near this within 50 rounds
 evaluate: {every: 2}
