@@ -148,7 +148,8 @@ def _sample(runs: pd.DataFrame, measure: str) -> Sample:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+    places = sum(value < limit for limit in (100, 2, 0.05))
+    return f"{value:,.{places}f}"
 
 
 def _cell(interval: Interval) -> str:
