@@ -155,10 +155,10 @@ def sequential(name: str, bench: Bench) -> Rows:
 def long_run(bench: Bench, name: str, cores: int) -> Found:
     """Studies that several targets look into. They are evaluated as by default."""
     if name == "lenet":
-        scenario = workload(bench, "mnist-sized", stop={"rounds": bench.size(60, 2)}, evaluate={})
+        scenario = workload(bench, "mnist-sized", stop={"rounds": bench.size(180, 2)}, evaluate={})
         scenario["problem"]["test_fraction"] = 1 / 7
     else:
-        scenario = workload(bench, "logistic-small", seeds=40, stop={"rounds": bench.size(500, 10)}, evaluate={})
+        scenario = workload(bench, "logistic-small", seeds=40, stop={"rounds": bench.size(1500, 10)}, evaluate={})
     return bench.once("measure:run", cores, scenario=scenario, inspect=True)
 
 
@@ -188,7 +188,7 @@ def evaluation(bench: Bench) -> Rows:
     for label, found in {
         "quickstart": bench.once("measure:run", scenario="quickstart", set=seeds, inspect=True),
         "logistic on data of MNIST's size, 200 rounds": bench.once("measure:run", scenario=wide, inspect=True),
-        "lenet on data of MNIST's size, 60 rounds": long_run(bench, "lenet", 1),
+        "lenet on data of MNIST's size, 180 rounds": long_run(bench, "lenet", 1),
     }.items():
         yield below(f"default evaluation, {label}", found["evaluation"], 25, "%", f"of {figure(found['seconds'])} s")
 

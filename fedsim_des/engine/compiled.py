@@ -43,7 +43,7 @@ class Compiled:
         results = []
         for lane, task in enumerate(tasks):
             work: Any = task.work
-            data, wanted, y = task.instance.train, work.statistics, work.start.astype(f32)
+            data, wanted, y = task.instance.train, work.statistics, work.start.astype(f32, copy=False)
             shift = _NO_SHIFT if work.shift is None else work.shift.astype(f32, copy=False)
             if work.prox:
                 pull = work.prox * (work.start if work.anchor is None else work.anchor)
@@ -52,7 +52,7 @@ class Compiled:
                 raise ValueError(f"a descent's vectors must have the model's shape, {self.shape}")
             x, rule = data.x.reshape(len(data.x), -1), (f32(work.lr), self.l2, f32(work.prox))
             batches = rows[lane], places, filled, lane, work.steps
-            loss, squared, norm = _descend(y, self.units, x, data.y, *batches, *rule, shift, bool(wanted))
+            y, loss, squared, norm = _descend(y, self.units, x, data.y, *batches, *rule, shift, bool(wanted))
             results.append(Result(y))
             for name in wanted:
                 setattr(results[-1], name, {"loss": loss, "squared_loss": squared, "grad_norm": norm}[name])
@@ -61,7 +61,8 @@ class Compiled:
 
 def _compile(function: Callable) -> Any:
     # Sums may be reordered, but NaN and infinity keep their meaning, so a diverging job still shows.
-    compiled = numba.njit(function, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy", nogil=True)
+    fast = {"reassoc", "contract", "nsz"}
+    compiled = numba.njit(function, fastmath=fast, error_model="numpy", nogil=True, forceinline=True)
     with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
         compiled.enable_caching()
     return compiled
@@ -139,8 +140,16 @@ def _step(y: NDArray, gradient: NDArray, lr: Any, l2: Any, prox: Any, shift: NDA
 
 
 @_compile
+def _aligned(size: int) -> NDArray:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    memory = np.zeros(size + 16, f32)
+    first = (64 - np.int64(memory.ctypes.data) % 64) // 4
+    return memory[first : first + size]
+
+
+@_compile
 def _descend(
-    y: NDArray,
+    start: NDArray,
     units: int,
     x: NDArray,
     classes: NDArray,
@@ -154,10 +163,13 @@ def _descend(
     prox: Any,
     shift: NDArray,
     tally: bool,
-) -> tuple[float, float, float]:
-    """Move `y` in place. Gives the mean loss and squared loss if `tally` is set, and the root mean squared norm."""
+) -> tuple[NDArray, float, float, float]:
+    """The last iterate; the mean loss and squared loss, if `tally` is set; and the root mean squared norm."""
     inputs, width, size = x.shape[1], max(filled[0, lane], 1), units * x.shape[1]
-    batch, labels, gradient = np.zeros((width, inputs), f32), np.zeros(width, np.int64), np.zeros(len(y), f32)
+    batch, labels = _aligned(width * inputs).reshape(width, inputs), np.zeros(width, np.int64)
+    y, gradient = _aligned(len(start)), _aligned(len(start))
+    for index in range(len(y)):
+        y[index] = start[index]
     weight, slope, bias = y[:size].reshape(units, inputs), gradient[:size].reshape(units, inputs), y[size:]
     z, scratch, sums = np.zeros((units, width), f32), np.zeros((3, width), f32), np.zeros(2)
     samples, norms = 0, 0.0
@@ -177,4 +189,4 @@ def _descend(
                 total += z[unit, row]
             gradient[size + unit] = total
         samples, norms = samples + count, norms + _step(y, gradient, lr, l2, prox, shift)
-    return sums[0] / max(samples, 1), sums[1] / max(samples, 1), np.sqrt(norms / max(steps, 1))
+    return y, sums[0] / max(samples, 1), sums[1] / max(samples, 1), np.sqrt(norms / max(steps, 1))

@@ -1,5 +1,6 @@
 """From a group's rows to Parquet files, in memory."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,41 @@ from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.study.plan import Arm, Plan
 
+PACK_FROM = 10_000
 
-def encode_rows(rows: Rows, arm: Arm, plan: Plan) -> dict[str, bytes]:
-    """A Parquet file for each table that has rows."""
-    tables = {name: _standard(name, records, arm, plan) for name, records in rows.standard.items() if records}
-    for name, blocks in rows.extra.items():
-        tables[name] = pa.concat_tables(map(_block, blocks), promote_options="permissive")
-    return {name: encode(table, {"method": arm.name} | arm.setup.values) for name, table in tables.items()}
+
+class Packer:
+    """Moves rows into columns as a shift goes, where they take a fifth of the memory."""
+
+    def __init__(self, rows: Rows, arm: Arm, plan: Plan) -> None:
+        self.rows, self.arm, self.plan = rows, arm, plan
+        self.tables: dict[str, list[pa.Table]] = defaultdict(list)
+        self.packed_jobs = 0
+
+    def count_jobs(self) -> int:
+        """The jobs' rows so far, after packing them if they are many."""
+        if len(self.rows.standard["jobs"]) >= PACK_FROM:
+            self._pack()
+        return self.packed_jobs + len(self.rows.standard["jobs"])
+
+    def files(self) -> dict[str, bytes]:
+        """A Parquet file for each table that has rows."""
+        self._pack()
+        keys = {"method": self.arm.name} | self.arm.setup.values
+        return {
+            name: encode(pa.concat_tables(tables, promote_options="permissive"), keys)
+            for name, tables in self.tables.items()
+        }
+
+    def _pack(self) -> None:
+        self.packed_jobs += len(self.rows.standard["jobs"])
+        for name, records in self.rows.standard.items():
+            if records:
+                self.tables[name].append(_standard(name, records, self.arm, self.plan))
+        for name, blocks in self.rows.extra.items():
+            self.tables[name] += map(_block, blocks)
+        self.rows.standard.clear()
+        self.rows.extra.clear()
 
 
 def encode_clients(federations: list[Federation], arm: Arm, plan: Plan) -> bytes:

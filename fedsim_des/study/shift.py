@@ -25,10 +25,10 @@ from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.study.driver import Driver
-from fedsim_des.study.parts import encode_clients, encode_rows
+from fedsim_des.study.parts import Packer, encode_clients
 from fedsim_des.study.plan import Group, Plan
 
-MOST_ROWS = 400_000
+MOST_ROWS = 250_000
 """A shift ends once it holds this many jobs' rows, which keeps memory flat."""
 
 
@@ -70,7 +70,8 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     for run, snapshot in zip(driver.runs, shift.snapshot or (), strict=False):
         run.restore(snapshot)
     started, held = time.perf_counter(), _held(arm.method)
-    _drive(driver, started + shift.seconds, report)
+    packer = Packer(driver.rows, arm, plan)
+    _drive(driver, packer, started + shift.seconds, report)
     if changed := [name for name, value in _held(arm.method).items() if value != held[name]]:
         advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
         return crashed(plan, group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
@@ -80,7 +81,7 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
         done.models = _final_models(driver)
     else:
         done.snapshot = [run.snapshot() for run in driver.runs]
-    done.parts = encode_rows(driver.rows, arm, plan)
+    done.parts = packer.files()
     if shift.snapshot is None and group.describes:
         federations = [run.fed for run in driver.runs if run.seed in group.describes]
         done.parts["clients"] = encode_clients(federations, arm, plan)
@@ -100,7 +101,7 @@ def crashed(plan: Plan, group: Group, reason: str) -> Yield:
     """The result of a group that could not be carried on at all."""
     rows = Rows()
     rows.standard["runs"] = [(seed, "error", reason, *[None] * (len(COLUMNS["runs"]) - 2)) for seed in group.seeds]
-    return Yield(None, len(group.seeds), encode_rows(rows, plan.arms[group.arm], plan))
+    return Yield(None, len(group.seeds), Packer(rows, plan.arms[group.arm], plan).files())
 
 
 def _held(method: Algorithm) -> dict[str, str]:
@@ -108,13 +109,13 @@ def _held(method: Algorithm) -> dict[str, str]:
     return {type(own).__name__: repr((own, own.__pydantic_private__)) for own in own_components(method)}
 
 
-def _drive(driver: Driver, until: float, report: Callable[[float], None] | None) -> None:
+def _drive(driver: Driver, packer: Packer, until: float, report: Callable[[float], None] | None) -> None:
     reported = time.perf_counter()
     with _quiet_and_repeatable():
         while not driver.finished:
             driver.advance()
             now = time.perf_counter()
-            if now >= until or len(driver.rows.standard["jobs"]) >= MOST_ROWS:
+            if now >= until or packer.count_jobs() >= MOST_ROWS:
                 break
             if report and now - reported > 0.1:
                 report(driver.progress)
