@@ -13,7 +13,8 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.usercode import Located
 
 MAX_BYTES = 2 * 2**20
-MAX_VALUES = 500_000
+ALIASED_VALUES = 50_000
+"""The values that aliases may add to a file, beyond one for each of its bytes."""
 MAX_DEPTH = 32
 _TAG = "tag:yaml.org,2002:"
 
@@ -62,6 +63,7 @@ class _Reader:
 
     def read(self, source: str | bytes) -> Any:
         try:
+            self.room = len(source) + ALIASED_VALUES
             node = self.yaml.compose(source)
             return None if node is None else self.build(node, 0)
         except RecursionError:
@@ -82,8 +84,8 @@ class _Reader:
 
     def build(self, node: Node, depth: int) -> Any:
         self.values += 1
-        if self.values > MAX_VALUES:
-            raise self.refuse(node, f"aliases expand this file to more than {MAX_VALUES:,} values")
+        if self.values > self.room:
+            raise self.refuse(node, f"aliases expand this file to more than {self.room:,} values")
         if depth > MAX_DEPTH:
             raise self.refuse(node, f"nested more than {MAX_DEPTH} levels deep, or an alias holds itself")
         tag = str(node.tag).removeprefix(_TAG)
