@@ -172,7 +172,7 @@ def two_cores(name: str, label: str, target: float, bench: Bench) -> Rows:
 
 def checkpoints(bench: Bench) -> Rows:
     methods = {"scaffold": {"algorithm": "scaffold", "cohort": 10}}
-    heavy = workload(bench, "mlp", methods=methods, stop={"rounds": bench.size(200, 5)})
+    heavy = workload(bench, "mlp", methods=methods, stop={"rounds": bench.size(800, 5)})
     for label, found in {
         "40 logistic runs": long_run(bench, "logistic", 1),
         "SCAFFOLD with an mlp for each client": bench.once("measure:run", scenario=heavy, inspect=True),

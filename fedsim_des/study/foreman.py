@@ -15,7 +15,13 @@ LONG_SHIFT = 60.0
 """Seconds. Shifts grow from the first to this, so that a long run has few parts and a short one loses little."""
 OVERHEAD = 0.02
 """The share of the time that saving and restoring may take; shifts grow further to keep to it."""
+SAVED_BYTES_A_SECOND = 2e8
+"""A guess, for the first checkpoint; later ones go by the time that the last one took."""
 ATTEMPTS = 3
+
+
+def _next_shift(worked: float, overhead: float) -> float:
+    return max(FIRST_SHIFT, min(LONG_SHIFT, worked / 4), min(10 * LONG_SHIFT, overhead / OVERHEAD))
 
 
 class Foreman:
@@ -71,7 +77,8 @@ class Foreman:
             self.changed.notify_all()
 
     def _finish(self, worker: Worker, state: Progress) -> None:
-        seconds, worked = FIRST_SHIFT, 0.0
+        arm, worked = self.folder.plan.arms[state.group.arm], 0.0
+        seconds = _next_shift(worked, len(state.group.seeds) * arm.state_bytes / SAVED_BYTES_A_SECOND)
         while not self.failure:
             # Threads only share out an engine's blocks, so spare cores can go to the last groups at any time.
             done = self._shift(
@@ -90,7 +97,7 @@ class Foreman:
             self._report(state.group.id, done.progress)
             overhead = done.setup_seconds + time.perf_counter() - began
             worked += done.seconds
-            seconds = max(FIRST_SHIFT, min(LONG_SHIFT, worked / 4), min(10 * LONG_SHIFT, overhead / OVERHEAD))
+            seconds = _next_shift(worked, overhead)
 
     def _shift(self, worker: Worker, shift: Shift) -> Yield:
         for _ in range(ATTEMPTS):

@@ -28,6 +28,13 @@ class Arm:
     def id(self) -> str:
         return point_id(self.setup.values, self.name)
 
+    @property
+    def state_bytes(self) -> int:
+        """An estimate of the model-sized vectors that one run holds."""
+        setting = self.setup.setting
+        vectors = 0 if setting.timing_only else self.method.vectors_held(setting) + 8
+        return vectors * setting.parameters * setting.parameter_bytes
+
     def group_size(self, seeds: int, device: str = "cpu") -> int:
         """How many seeds advance together. The last bits of a result depend on it, so the workers have no say."""
         if self.setup.setting.clients > LARGE_FLEET or (device == "cpu" and not self.setup.light):

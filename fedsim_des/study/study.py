@@ -101,8 +101,8 @@ def _try_sampler(search: Search) -> None:
 
 def _estimate_memory(search: Search) -> int:
     setup, setting = search.setup, search.setup.setting
-    vectors = max(method.vectors_held(setting) for _, method in search.candidates) + 8
-    vector_bytes = 0 if setting.timing_only else vectors * setting.parameters * setting.parameter_bytes
+    vector_bytes = max(search.arm(index).state_bytes for index in range(len(search.candidates)))
+    vectors = vector_bytes // (setting.parameters * setting.parameter_bytes)
     seeds = search.arm(0).group_size(len(setup.scenario.seeds))
     # A checkpoint holds the vectors a second time.
     run_bytes = 2 * vector_bytes + CLIENT_BYTES * setting.clients
