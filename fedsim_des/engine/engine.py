@@ -14,6 +14,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Descend, Gradient, Loss, Result, Vector
 from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
+from fedsim_des.engine.blas import has_small_kernels
 from fedsim_des.engine.blocks import Block, blocks
 from fedsim_des.engine.dual import Dual
 from fedsim_des.engine.evaluation import ModelEvaluator, Point, QuadraticEvaluator
@@ -99,10 +100,13 @@ class Engine:
     def _run(self, tasks: Sequence[Task]) -> list[Result]:
         def compute(block: Block) -> list[Result]:
             members = [tasks[index] for index in block.members]
-            if self._compiled and self._compiled.takes(members, block.width):
+            compiled = self._compiled and self._compiled.takes(members, block.width)
+            # The compiled loop beats the dual form only where BLAS has kernels for small matrices.
+            dual = None if compiled and has_small_kernels() else self._dual
+            if dual and type(members[0].work) is Descend and dual.pays(members, block.width):
+                return dual.descents(members)
+            if compiled:
                 return self._compiled.descents(members)
-            if self._dual and type(members[0].work) is Descend and self._dual.pays(members, block.width):
-                return self._dual.descents(members)
             return _KINDS[type(members[0].work)](self.path if len(members) > 1 else self.path.alone(), members)
 
         tasks = self.path.simplify(tasks)
