@@ -70,7 +70,7 @@ for kill in range(20):
 
 
 def test_twenty_sigkills_at_random_moments(simulate, tmp_path):
-    YAML().dump(ROUGH | {"seeds": 2, "stop": {"rounds": 300}}, tmp_path / "study.yaml")
+    YAML().dump(ROUGH | {"seeds": 2, "stop": {"rounds": 600}}, tmp_path / "study.yaml")
     subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path, check=True, timeout=200)
     assert any((tmp_path / "out").glob("checkpoints/*.safetensors"))
     resumed = simulate(tmp_path / "study.yaml", out=tmp_path / "out")
