@@ -9,6 +9,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
 
 
@@ -67,6 +68,12 @@ class Algorithm(Component, family="algorithm"):
         return True
 
 
+def written_kind(key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
+    """The kind of the component that a method will have under `key`, read before its options are validated."""
+    value = own.get(key, defaults.get(key))
+    return str(value.get("kind") if isinstance(value, Mapping) else getattr(value, "kind", value)).lower()
+
+
 def check_cohort(count: int, setting: Setting, key: str = "cohort", one_contact: bool = True) -> None:
     """Refuse a number of clients that the fleet does not have, or that one contact cannot reach."""
     if count > setting.clients:
@@ -87,3 +94,8 @@ def combine(start: Vector, weights: Iterable[float], vectors: Iterable[Vector]) 
         for weight, vector in zip(weights, vectors, strict=True):
             total += float(weight) * vector
     return total
+
+
+def add_updates(start: Vector, replies: list[Reply]) -> Vector:
+    """`start` plus each reply's update times its `weight`."""
+    return combine(start, (reply.weight for reply in replies), (reply.update for reply in replies))

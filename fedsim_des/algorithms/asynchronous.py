@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from fedsim_des.algorithms.algorithm import State, check_cohort, combine
+from fedsim_des.algorithms.algorithm import State, add_updates, check_cohort
 from fedsim_des.algorithms.local import ClientOptions, Sampled
 from fedsim_des.algorithms.server_optimizers import Moments, ServerOptimizer
 from fedsim_des.core.errors import InputError
@@ -129,5 +129,5 @@ class FedBuff(Asynchronous, kind="fedbuff"):
         await fed.use(replies)
         for reply in replies:
             reply.weight = self.discount(reply) / self.buffer
-        update = combine(0 * state.x, (reply.weight for reply in replies), (reply.update for reply in replies))
+        update = add_updates(0 * state.x, replies)
         return replace(state, x=self.server_optimizer.apply(state.x, update, state.moments, fed.round))

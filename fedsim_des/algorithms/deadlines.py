@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from fedsim_des.core.options import Component, Count
+from fedsim_des.core.options import Component, Count, is_name
 from fedsim_des.core.units import PositiveDuration
 from fedsim_des.federation.records import Reply
 
@@ -20,8 +20,8 @@ class Deadline(Component, family="deadline"):
     def expand(cls, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return {"kind": "schedule", "values": value}
-        named = isinstance(value, str) and (value.isidentifier() or ":" in value)
-        return {"kind": "fixed", "value": value} if isinstance(value, str | int | float) and not named else value
+        duration = isinstance(value, str | int | float) and not is_name(value)
+        return {"kind": "fixed", "value": value} if duration else value
 
     def seconds(self, round: int, history: History) -> float | None:
         """The deadline after `round` rounds, or None to wait for everyone."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedsim_des.algorithms.algorithm import State, combine, ever_contacted
+from fedsim_des.algorithms.algorithm import State, add_updates, combine, ever_contacted
 from fedsim_des.algorithms.rounds import RoundMemory, Rounds
 from fedsim_des.algorithms.table import Table, shifted
 from fedsim_des.core.work import Gradient
@@ -56,5 +56,5 @@ class FedDyn(Rounds, kind="feddyn"):
             return state
         for reply in replies:
             h.put(fed, reply.client, h[reply.client] - self.prox * reply.update)
-        update = combine(-h.mean / self.prox, (reply.weight for reply in replies), (reply.update for reply in replies))
+        update = add_updates(-h.mean / self.prox, replies)
         return replace(state, x=x + update)

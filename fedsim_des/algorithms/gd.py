@@ -1,6 +1,6 @@
 """Gradient descent."""
 
-from fedsim_des.algorithms.algorithm import Algorithm, State, combine
+from fedsim_des.algorithms.algorithm import Algorithm, State, add_updates
 from fedsim_des.algorithms.schedules import Schedule
 from fedsim_des.core.work import Descend, Vector
 from fedsim_des.federation.exchange import Assignment
@@ -29,7 +29,7 @@ class Synchronised(Algorithm):
         replies = await fed.ask(fed.everyone(), work, down=1, retry=True)
         for reply in replies:
             reply.weight = fed.shares.item(reply.client)
-        return x + combine(0 * x, (reply.weight for reply in replies), (reply.update for reply in replies)), replies
+        return x + add_updates(0 * x, replies), replies
 
 
 class Gd(Synchronised, kind="gd"):

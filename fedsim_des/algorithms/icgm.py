@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedsim_des.algorithms.algorithm import State, check_cohort, combine, ever_contacted
+from fedsim_des.algorithms.algorithm import State, check_cohort, combine, ever_contacted, written_kind
 from fedsim_des.algorithms.constants import Constants
 from fedsim_des.algorithms.delegates import Choice, Delegates, parse_choice
 from fedsim_des.algorithms.estimators import Estimate, Estimator, Exact, Sarah
@@ -64,9 +64,8 @@ class Icgm(Recipe, kind="icgm"):
 
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
-        estimator = own.get("estimator", defaults.get("estimator"))
-        kind = estimator.get("kind") if isinstance(estimator, Mapping) else getattr(estimator, "kind", estimator)
-        return key != "beta" or str(kind).lower() not in ("sample", "exact", "saga", "svrg", "sarah")
+        kind = written_kind("estimator", own, defaults)
+        return key != "beta" or kind not in ("sample", "exact", "saga", "svrg", "sarah")
 
     def check(self, setting: Setting) -> None:
         check_cohort(self.cohort or 1, setting)

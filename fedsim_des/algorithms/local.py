@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsim_des.algorithms.algorithm import Algorithm, check_cohort
+from fedsim_des.algorithms.algorithm import Algorithm, check_cohort, written_kind
 from fedsim_des.algorithms.pilots import Piloted
 from fedsim_des.algorithms.schedules import Schedule
 from fedsim_des.core.errors import InputError
@@ -103,9 +103,7 @@ class Synchronous(Sampled):
 
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
-        sampler = own.get("sampler", defaults.get("sampler"))
-        kind = sampler.get("kind") if isinstance(sampler, Mapping) else getattr(sampler, "kind", sampler)
-        if key in ("cohort", "over_selection") and str(kind).lower() == "full":
+        if key in ("cohort", "over_selection") and written_kind("sampler", own, defaults) == "full":
             return False
         return super().inherits(key, own, defaults)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from fedsim_des.algorithms.algorithm import State, combine, ever_contacted
+from fedsim_des.algorithms.algorithm import State, add_updates, ever_contacted
 from fedsim_des.algorithms.rounds import RoundMemory, Rounds
 from fedsim_des.algorithms.server_optimizers import Moments, ServerOptimizer
 from fedsim_des.algorithms.table import Table, shifted
@@ -75,7 +75,7 @@ class Scaffold(Rounds, kind="scaffold"):
                 variates.put(fed, reply.client, reply.gradients[0])
             elif lr * reply.job.steps:
                 variates.put(fed, reply.client, variates[reply.client] - c - reply.update / (lr * reply.job.steps))
-        update = combine(0 * x, (reply.weight for reply in replies), (reply.update for reply in replies))
+        update = add_updates(0 * x, replies)
         return replace(state, x=self.server_optimizer.apply(x, update, state.moments, fed.round))
 
     async def _collected(self, replies: list[Reply], memory: RoundMemory, fed: Federation) -> list[Reply]:

@@ -1,6 +1,8 @@
 """The errors and warnings that users are meant to read."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -18,6 +20,16 @@ class InputError(ValueError):
 
 class InputWarning(UserWarning):
     """The study can run, but the user should know this about its input."""
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """A list that holds, once the block is over, the text of each `InputWarning` raised in it."""
+    notes: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InputWarning)
+        yield notes
+    notes += [str(warning.message) for warning in caught if warning.category is InputWarning]
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:

@@ -121,6 +121,11 @@ class Component(Options):
         return {self.kind_key: kind, **options} if options or self.kind_key != "kind" else kind
 
 
+def is_name(value: Any) -> bool:
+    """Whether a value is a component's bare name, or names the user's code, and so is no number or quantity."""
+    return isinstance(value, str) and (value.isidentifier() or ":" in value)
+
+
 def plain(value: Any) -> Any:
     """Options as the plain data that validates to them again. A class can override this with `__plain__`."""
     if hasattr(type(value), "__plain__"):

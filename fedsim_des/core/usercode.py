@@ -3,15 +3,16 @@
 import importlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import reduce
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim_des.core.errors import unknown
+from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.streams import stream
 from fedsim_des.core.userfiles import FILES, load_file
 
@@ -54,6 +55,15 @@ def reference_to(code: Any) -> str:
         return _OBJECTS[id(code)][1]
     named = code if hasattr(code, "__qualname__") else type(code)
     return f"{FILES.get(named.__module__, named.__module__)}:{named.__qualname__}"
+
+
+def check_keywords(
+    given: Iterable[str], parameters: Mapping[str, Parameter], label: str, also_valid: Iterable[str] = ()
+) -> None:
+    """Refuse an option that the user's function, which has these parameters, does not take."""
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in set(given) - parameters.keys():
+            raise InputError(unknown(label, key, {*parameters, *also_valid}), (key,))
 
 
 def reseed_globals(key: int) -> None:

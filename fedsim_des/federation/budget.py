@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import Discriminator, Field, Tag
 
-from fedsim_des.core.options import Count, Options
+from fedsim_des.core.options import Count, Options, is_name
 from fedsim_des.core.units import Energy, Positive, PositiveDuration, Size
 from fedsim_des.federation.records import Strategy
 from fedsim_des.world.profiles import FactorProfile, Profile, Timeline
@@ -15,8 +15,7 @@ ROUNDING = 1 + 1e-9
 
 
 def _form(price: Any) -> str:
-    named = isinstance(price, str) and (price.isidentifier() or ":" in price)
-    return "profile" if named or isinstance(price, Mapping | Profile | type) else "number"
+    return "profile" if is_name(price) or isinstance(price, Mapping | Profile | type) else "number"
 
 
 Price = Annotated[

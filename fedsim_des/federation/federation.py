@@ -105,7 +105,7 @@ class Federation:
 
     def everyone(self) -> Selection:
         """All clients that hold data, available or not."""
-        return Selection(self._roster.members, np.ones(len(self._roster.members)))
+        return Selection(self._roster.members, np.broadcast_to(1.0, len(self._roster.members)))
 
     def random(self, count: int, replacement: bool = False) -> Selection:
         """A uniform draw from the available clients: all of them if they are too few, after a wait if none."""

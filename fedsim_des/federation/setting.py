@@ -19,8 +19,6 @@ class Setting:
     parameter_bytes: int
     model_bytes: int
     """The model's own size: its trainable parameters and its buffers."""
-    can_lose_jobs: bool
-    """Whether the fleet has dropouts or goes offline."""
     has_power: bool
     has_price: bool
     timed_clients: int

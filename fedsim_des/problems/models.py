@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import field_validator
 
-from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Component, Count, plain
-from fedsim_des.core.usercode import reference_to, seeded_globals
+from fedsim_des.core.usercode import check_keywords, reference_to, seeded_globals
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -159,9 +158,7 @@ class UserModel(Model):
             raise ValueError(f"{self.reference} must be an nn.Module, or a function or class that makes one")
         model = self.model_copy(update={"options": options})
         accepted = {} if model._is_module else inspect.signature(self.code).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-            for key in options.keys() - accepted.keys():
-                raise InputError(unknown(f"option of model {self.reference}:", key, accepted), (key,))
+        check_keywords(options, accepted, f"option of model {self.reference}:")
         return model
 
     @property

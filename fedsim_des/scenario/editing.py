@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.core.options import Component, Options
+from fedsim_des.core.options import Component, Options, is_name
 from fedsim_des.scenario.document import Map, Seq
 
 
@@ -84,6 +84,6 @@ def as_map(value: Any, kind_key: str = "kind") -> Map:
     if isinstance(value, Options):
         kind = {value.kind_key: type(value)} if isinstance(value, Component) else {}
         return Map(kind | {key: item for key, item in value if key in value.model_fields_set})
-    if callable(value) or (isinstance(value, str) and (value.isidentifier() or ":" in value)):
+    if callable(value) or is_name(value):
         return Map({kind_key: value})
     return Map(value if isinstance(value, Mapping) else ())

@@ -56,7 +56,7 @@ def encode_clients(federations: list[Federation], arm: Arm, plan: Plan) -> bytes
         drawn = fed.oracle.columns()
         samples = fed.samples if fed.instance else None
         columns = {"client": np.arange(fed.clients), "samples": samples, "share": fed.shares, **drawn}
-        types = _types("clients", plan) | {"seed": "int64"}
+        types = _types("clients", plan)
         arrays = {name: _column(columns.get(name), kind, fed.clients) for name, kind in types.items()}
         tables.append(pa.table(arrays | {"seed": np.full(fed.clients, fed.seed)}))
     return encode(pa.concat_tables(tables), arm.setup.values)

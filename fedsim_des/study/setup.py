@@ -83,7 +83,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         clients = _count_clients(scenario)
         seed = scenario.seeds[0] if scenario.instance == "per_seed" else scenario.instance
         fleet = Fleet(scenario.fleet, clients, seed)
-        _check_stop(scenario, fleet, timing_only)
+        timed_clients = _timed_clients(scenario, fleet)
+        _check_stop(scenario, fleet, timed_clients, timing_only)
         known: tuple[str, ...] = ()
         if problem is None:
             _check_without_problem(scenario, fleet, timing_only)
@@ -106,10 +107,9 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         parameters=parameters,
         parameter_bytes=width,
         model_bytes=model_bytes,
-        can_lose_jobs=fleet.can_lose_jobs,
         has_power=fleet.has_power,
         has_price=fleet.has_price,
-        timed_clients=_timed_clients(scenario, fleet),
+        timed_clients=timed_clients,
         has_data=problem is not None,
         timing_only=timing_only,
     )
@@ -133,7 +133,7 @@ def _timed_clients(scenario: Scenario, fleet: Fleet) -> int:
     return int((fleet.nominal_times(1, 1, 1, 1, 1) > 0).sum())
 
 
-def _check_stop(scenario: Scenario, fleet: Fleet, timing_only: bool) -> None:
+def _check_stop(scenario: Scenario, fleet: Fleet, timed_clients: int, timing_only: bool) -> None:
     stop = scenario.stop
     budgets = stop.budgets()
     if not budgets and not (stop.at_target and not timing_only):
@@ -143,7 +143,7 @@ def _check_stop(scenario: Scenario, fleet: Fleet, timing_only: bool) -> None:
     for budget, priced, key in (("energy", fleet.has_power, "power"), ("money", fleet.has_price, "price")):
         if budget in budgets and not priced:
             raise InputError(f"this budget needs `{key}` in the fleet", ("stop", budget))
-    if set(budgets) == {"time"} and not _timed_clients(scenario, fleet):
+    if set(budgets) == {"time"} and not timed_clients:
         message = "the fleet has no delays, so the clock never moves: give it some, or stop after `rounds`"
         raise InputError(message, ("stop", "time"))
 

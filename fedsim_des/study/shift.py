@@ -7,7 +7,6 @@ moment, or be on another machine.
 import gc
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ import safetensors.numpy
 from threadpoolctl import threadpool_limits
 
 from fedsim_des.algorithms.algorithm import Algorithm
-from fedsim_des.core.errors import InputError, InputWarning
+from fedsim_des.core.errors import InputError, collected_notes
 from fedsim_des.core.options import own_components
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.usercode import seeded_globals
@@ -58,15 +57,13 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     group, arm = shift.group, plan.arms[shift.group.arm]
     warm_up(plan)
     began = time.perf_counter()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", InputWarning)
+    with collected_notes() as notes:
         try:
             driver = Driver(arm.setup, arm.method, group.seeds, plan.device, shift.threads)
         except InputError:
             raise
         except Exception:
             return crashed(plan, group, traceback.format_exc())
-    notes = [str(warning.message) for warning in caught if warning.category is InputWarning]
     for run, snapshot in zip(driver.runs, shift.snapshot or (), strict=False):
         run.restore(snapshot)
     started, held = time.perf_counter(), _held(arm.method)

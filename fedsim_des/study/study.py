@@ -1,7 +1,6 @@
 """A scenario, checked whole: every sweep point, every method, every setting to be tuned."""
 
 import io
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from ruamel.yaml import YAML
 
 from fedsim_des.algorithms.rounds import Rounds
 from fedsim_des.algorithms.weights import planned_weights
-from fedsim_des.core.errors import InputError, InputWarning
+from fedsim_des.core.errors import InputError, collected_notes
 from fedsim_des.core.options import own_components, plain
 from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.federation.federation import Federation, Model
@@ -38,10 +37,8 @@ class Study:
     def of(cls, points: list[Point], timing_only: bool = False) -> "Study":
         found, most = [], 0
         for point in points:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", InputWarning)
+            with collected_notes() as notes:
                 setup = prepare(point, timing_only)
-            notes = [str(warning.message) for warning in caught if warning.category is InputWarning]
             for search in searches(point, replace(setup, notes=(*setup.notes, *notes))):
                 with point.origin.located("methods", search.name):
                     most = max(most, _estimate_memory(search))

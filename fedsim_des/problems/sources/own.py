@@ -14,7 +14,7 @@ from pydantic import PrivateAttr
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
-from fedsim_des.core.usercode import locate, reference_to, seeded_globals
+from fedsim_des.core.usercode import check_keywords, locate, reference_to, seeded_globals
 from fedsim_des.problems.dataset import Raw, Rows, joined
 from fedsim_des.problems.sources.arrays import as_array, from_named_arrays
 from fedsim_des.problems.sources.base import Stored
@@ -54,9 +54,7 @@ class OwnData(Stored):
         taken = source._parameters
         ours = {key: value for key, value in options.items() if key in Stored.model_fields and key not in taken}
         theirs = {key: value for key, value in options.items() if key not in ours}
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
-            for key in theirs.keys() - taken.keys():
-                raise InputError(unknown(f"option of {source.reference}:", key, {*taken, *Stored.model_fields}), (key,))
+        check_keywords(theirs, taken, f"option of {source.reference}:", Stored.model_fields)
         if isinstance(theirs.get("path"), str | Path):
             theirs["path"] = locate(theirs["path"])
         return cls(code=source.code, reference=source.reference, options=theirs, **ours)
