@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.engine import blas
+from fedsim_des.engine.resident import Resident
 
 Array = Any
 """An `ndarray` or a `Tensor`."""
@@ -53,6 +55,11 @@ class Arrays:
         """A data set, which is moved to the device only once."""
         return data
 
+    def vectors(self, rows: Array) -> list[Any]:
+        """Each row as an algorithm gets it. They are copies, so that keeping one does not keep its block alive."""
+        rows = self.get(rows)
+        return [row.copy() for row in rows] if len(rows) > 1 else [rows[0]]
+
     def floats(self, values: Any) -> Array:
         """A fresh array of the working precision."""
         return self.put(np.array(values, self.dtype))
@@ -88,13 +95,14 @@ class Arrays:
 
 
 class Tensors(Arrays):
-    """Torch, for accelerators."""
+    """Torch, for accelerators. With `keeps_vectors`, the vectors that it hands out stay on the device."""
 
-    def __init__(self, dtype: str, device: str) -> None:
+    def __init__(self, dtype: str, device: str, keeps_vectors: bool = False) -> None:
         import torch
 
         super().__init__(dtype)
-        self.xp, self.device = torch, torch.device(device)
+        check_device(device)
+        self.xp, self.device, self.keeps_vectors = torch, torch.device(device), keeps_vectors
         self.on_host = self.device.type == "cpu"
         self._dtype = getattr(torch, dtype)
         self._resident: dict[int, Array] = {}
@@ -117,14 +125,21 @@ class Tensors(Arrays):
             weakref.finalize(data, self._resident.pop, id(data), None)
         return self._resident[id(data)]
 
+    def vectors(self, rows: Array) -> list[Any]:
+        if not self.keeps_vectors:
+            return super().vectors(rows)
+        return [Resident(row.clone(), self.dtype, str(self.device)) for row in rows]
+
     def empty(self, *shape: int) -> Array:
         return self.xp.empty(shape, dtype=self._dtype, device=self.device)
 
     def aligned(self, *shape: int, like: Array = None) -> Array:
         return self.empty(*shape) if like is None else like.new_empty(shape)
 
-    def stack(self, vectors: Sequence[NDArray]) -> Array:
-        return self.floats(vectors)
+    def stack(self, vectors: Sequence[Any]) -> Array:
+        distinct = {id(vector): vector for vector in vectors}
+        moved = {key: each.tensor if type(each) is Resident else self.floats(each) for key, each in distinct.items()}
+        return self.xp.stack([moved[id(vector)] for vector in vectors]).to(self._dtype)
 
     def take(self, data: Array, rows: Array, out: Array = None) -> Array:
         out = data.new_empty(*rows.shape, *data.shape[1:]) if out is None else out
@@ -138,3 +153,15 @@ class Tensors(Arrays):
         return out.copy_(a @ b)
 
     product = matmul
+
+
+def check_device(device: str) -> None:
+    try:
+        _torch().zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"cannot use the device '{device}': {str(error).splitlines()[0]}") from None
+
+
+def has_room(device: str, size: int) -> bool:
+    """Whether this many bytes leave half of a GPU for the data and the training."""
+    return not device.startswith("cuda") or 2 * size <= _torch().cuda.get_device_properties(device).total_memory

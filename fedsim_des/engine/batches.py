@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import cycle, repeat
-from typing import Any
+from itertools import cycle, groupby, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.engine.arrays import Array
+from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.blas import Apart
 from fedsim_des.engine.draws import Indices, calls, positions
 from fedsim_des.engine.path import Batch, Path
@@ -19,7 +19,17 @@ _PHASE = 64
 _LARGE = 2**15
 """The values in a lane from which stacking costs more than a loop over the lanes."""
 _count = lru_cache(maxsize=64)(np.arange)
-Phase = tuple[int, Array, Iterator[Any]]
+
+
+class Phase(NamedTuple):
+    """A run of steps in which the same lanes work."""
+
+    lanes: int
+    length: int
+    real: Array
+    """(steps or 1, lanes, width): which rows are not padding."""
+    steps: Iterator[Any]
+    """The batches of each step: one, or its pieces."""
 
 
 def batches_for(path: Path, tasks: Sequence[Task]) -> "Batches":
@@ -42,10 +52,7 @@ class Batches:
         self.calls = [calls(task) for task in tasks]
 
     def phases(self, scale: NDArray | float = 1.0) -> Iterator[Phase]:
-        """Runs of steps in which the same lanes work: their number, their mask of real rows, and each step's pieces.
-
-        The mask is (steps or 1, lanes, width). A batch's weights give its mean, times its lane's `scale`.
-        """
+        """A batch's weights give its mean, times its lane's `scale`."""
         first, real = 0, _count(self.width) < self.filled[:, :, None]
         weights = self.arrays.floats(real * (scale / np.maximum(self.filled, 1))[:, :, None])
         real = self.arrays.put(real)
@@ -53,7 +60,8 @@ class Batches:
             while first < self.calls[lanes - 1]:
                 last = min(self.calls[lanes - 1], first + _PHASE)
                 span = slice(first, last) if len(real) > 1 else slice(1)
-                yield lanes, real[span, :lanes], self._steps(first, last, weights[span, :lanes], self.filled[span, 0])
+                steps = self._steps(first, last, weights[span, :lanes], self.filled[span, 0])
+                yield Phase(lanes, last - first, real[span, :lanes], steps)
                 first = last
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
@@ -91,13 +99,14 @@ class _Held(Batches):
         return self._stack([(source, rows)])[0]
 
     def _stack(self, lanes: list[tuple[NDArray, Indices]]) -> Array:
-        arrays, like = self.arrays, self.arrays.resident(lanes[0][0])
-        out = arrays.aligned(len(lanes), self.width, *like.shape[1:], like=like)
-        for lane, (source, rows) in zip(out, lanes, strict=True):
-            if len(rows) < self.width:  # Padding repeats rows, as zeros could be outside the domain of the loss.
-                rows = rows.take(_count(self.width), mode="clip") if len(rows) else np.zeros(self.width, np.int64)
-            arrays.take(arrays.resident(source), arrays.put(rows), lane)
-        return out
+        pool = _pool(self.arrays, [(source, self._padded(rows)) for source, rows in lanes])
+        return pool.reshape(len(lanes), self.width, *pool.shape[1:])
+
+    def _padded(self, rows: Indices) -> Indices:
+        """Padding repeats rows, as zeros could be outside the domain of the loss."""
+        if len(rows) == self.width:
+            return rows
+        return rows.take(_count(self.width), mode="clip") if len(rows) else np.zeros(self.width, np.int64)
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         lanes = weights.shape[1]
@@ -130,14 +139,9 @@ class _Drawn(Batches):
         if all(split.x is splits[0].x and split.y is splits[0].y for split in splits):
             places = np.concatenate(rows).take(places, mode="clip")
             return arrays.resident(splits[0].x), arrays.resident(splits[0].y), arrays.put(places)
-        # Lanes of different data sets copy what they read into a common pool.
-        start, size = 0, sum(map(len, rows))
-        pools = [arrays.aligned(size, *a.shape[1:], like=arrays.resident(a)) for a in (splits[0].x, splits[0].y)]
-        for split, own in zip(splits, rows, strict=True):
-            for pool, source in zip(pools, (split.x, split.y), strict=True):
-                arrays.take(arrays.resident(source), arrays.put(own), pool[start : start + len(own)])
-            start += len(own)
-        return pools[0], pools[1], arrays.put(places)
+        x = _pool(arrays, [(split.x, own) for split, own in zip(splits, rows, strict=True)])
+        y = _pool(arrays, [(split.y, own) for split, own in zip(splits, rows, strict=True)])
+        return x, y, arrays.put(places)
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         take, x, lanes = self.arrays.take, self.x, weights.shape[1]
@@ -160,6 +164,18 @@ class _Drawn(Batches):
         for start in range(0, self.width, self.path.piece):
             rows = self.rows[0, :, start : start + self.path.piece]
             yield self.arrays.take(self.x, rows), self.arrays.take(self.y, rows)
+
+
+def _pool(arrays: Arrays, lanes: list[tuple[NDArray, Indices]]) -> Array:
+    """Each lane's rows of its own data set, end to end. Neighbours that share a data set are gathered in one call."""
+    like, start = arrays.resident(lanes[0][0]), 0
+    pool = arrays.aligned(sum(len(rows) for _, rows in lanes), *like.shape[1:], like=like)
+    for _, alike in groupby(lanes, lambda lane: id(lane[0])):
+        sources, rows = zip(*alike, strict=True)
+        joined = np.concatenate(rows)
+        arrays.take(arrays.resident(sources[0]), arrays.put(joined), pool[start : start + len(joined)])
+        start += len(joined)
+    return pool
 
 
 def _end_to_end(places: Indices, rows: list[Indices]) -> Indices:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsim_des.core.work import SGD, Adam, Descend, LocalOptimizer, Result, Statistic, Vector
+from fedsim_des.engine import graphs
 from fedsim_des.engine.arrays import Array
 from fedsim_des.engine.batches import batches_for
 from fedsim_des.engine.path import Batch, Path, Stack
@@ -20,7 +21,7 @@ def losses(path: Path, tasks: Sequence[Task]) -> list[Result]:
     path.begin(tasks)
     tally = _Tally(path, len(tasks), frozenset({"loss"}))
     tally.pending += [path.losses(path.outputs(point, x), y) for x, y in batches.plain()]
-    tally.settle(next(batches.phases())[1])
+    tally.settle(next(batches.phases()).real)
     return tally.report([Result() for _ in tasks], batches.calls)
 
 
@@ -31,12 +32,12 @@ def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
     pieces = None
     for points in zip(*(work.points for work in works), strict=True):
         if not isinstance(pieces, list):  # Rows that fit in one piece are gathered once for all points.
-            _, real, (pieces,) = next(batches.phases())
+            _, _, real, (pieces,) = next(batches.phases())
         path.begin(tasks)
         gradient = path.bind(path.arrays.aligned(len(tasks), path.size))
         _gradient(path, path.bind(path.arrays.stack(points)), pieces, gradient, None if found else tally)
         tally.settle(real)
-        found.append(_rows(path, gradient.flat))
+        found.append(path.arrays.vectors(gradient.flat))
     results = [Result(gradients=tuple(each[lane] for each in found)) for lane in range(len(tasks))]
     return tally.report(results, batches.calls)
 
@@ -48,12 +49,16 @@ def descents(path: Path, tasks: Sequence[Task]) -> list[Result]:
     descent = _Descent(path, works, tally, whole=batches.width <= path.piece)
     ends = descent.y.flat if descent.best is None else descent.best
     path.begin(tasks)
-    for lanes, real, steps in batches.phases(np.array([-work.lr for work in works]) if descent.folded else 1.0):
-        descent.narrow(lanes)
-        for pieces in steps:
-            descent.step(pieces)
-        tally.settle(real)
-    return tally.report([Result(x, buffers=path.buffers()) for x in _rows(path, ends)], batches.calls)
+    recorder = graphs.recorder(path.arrays.device) if descent.recordable else None
+    for phase in batches.phases(np.array([-work.lr for work in works]) if descent.folded else 1.0):
+        descent.narrow(phase.lanes)
+        if recorder and phase.length >= graphs.LEAST_STEPS:
+            recorder.run(descent.step, phase.steps, (tally.pending, tally.norms))
+        else:
+            for pieces in phase.steps:
+                descent.step(pieces)
+        tally.settle(phase.real)
+    return tally.report([Result(x, buffers=path.buffers()) for x in path.arrays.vectors(ends)], batches.calls)
 
 
 def is_affine(path: Path, work: Descend) -> bool:
@@ -70,12 +75,6 @@ def _gradient(path: Path, at: Stack, pieces: Iterable[Batch], into: Stack, tally
             path.add_gradient(at, batch, into)
     if tally and tally.wants_norms:
         tally.norms.append(path.squared_norms(into.flat))
-
-
-def _rows(path: Path, vectors: Array) -> list[Vector]:
-    # Copies, so that an algorithm which keeps one reply does not keep the whole block alive.
-    rows = path.arrays.get(vectors)
-    return [row.copy() for row in rows] if len(rows) > 1 else [rows[0]]
 
 
 class _Descent:
@@ -97,7 +96,8 @@ class _Descent:
         self.y = path.bind(arrays.stack([work.start for work in works]))
         self.lr = arrays.column([work.lr for work in works])
         if any(work.shift is not None for work in works):
-            self.shift = arrays.stack([np.zeros(path.size) if work.shift is None else work.shift for work in works])
+            none = np.zeros(path.size)
+            self.shift = arrays.stack([none if work.shift is None else work.shift for work in works])
         if any(work.prox for work in works):
             self.prox = arrays.column([work.prox for work in works])
             self.anchor = arrays.stack([work.start if work.anchor is None else work.anchor for work in works])
@@ -105,6 +105,8 @@ class _Descent:
             self.best = self.y.flat + 0
         self.folded = whole and is_affine(path, first) and not tally.wants_norms
         """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, with no gradient in memory."""
+        self.recordable = whole and path.recordable and not (first.best or isinstance(first.optimizer, Adam))
+        """Whether every step after the first is the same calls on the same memory."""
         if self.folded:
             self._fold(works)
         self.bracket = self.y if self.folded else path.bind(arrays.aligned(len(works), path.size))

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Descend, Gradient, Loss, Result, Vector
 from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
@@ -33,13 +32,23 @@ _KINDS = {Descend: descent.descents, Gradient: descent.gradients, Loss: descent.
 
 
 class Engine:
-    """Computes for one objective. `instance` only gives the shapes and the task; `reference` forces plain autograd."""
+    """Computes for one objective. `instance` only gives the shapes and the task; `reference` forces plain autograd.
+
+    With `resident`, the vectors that it gives stay on a torch device; otherwise they are NumPy arrays.
+    """
 
     def __init__(
-        self, objective: Objective, instance: Instance, device: str = "cpu", threads: int = 1, reference: bool = False
+        self,
+        objective: Objective,
+        instance: Instance,
+        device: str = "cpu",
+        threads: int = 1,
+        reference: bool = False,
+        resident: bool = False,
     ) -> None:
         self.objective, self.instance, self.threads = objective, instance, threads
-        self.path = _choose_path(objective, instance, device, reference)
+        arrays = Arrays(objective.dtype) if device == "cpu" else Tensors(objective.dtype, device, resident)
+        self.path = _choose_path(objective, instance, arrays, reference)
         self._dual, self._compiled = Dual.of(self.path), _compiled(self.path)
         self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path.alone())
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
@@ -48,13 +57,15 @@ class Engine:
 
     def initial(self, seed: int) -> tuple[Vector, Buffers]:
         """The first model of a seed. Frozen parameters are not in it: they are seed 0's for every seed."""
-        if self._from_zero:
-            return np.zeros(self.path.size, self.objective.dtype), None
-        from fedsim_des.engine.autograd import flat_buffers
+        arrays, vector, buffers = self.path.arrays, np.zeros(self.path.size), None
+        if not self._from_zero:
+            from fedsim_des.engine.autograd import flat_buffers
 
-        with self._one_thread(torch=True):
-            module = self.objective.module(self.instance, seed)
-        return np.concatenate([p.detach().numpy().ravel() for p in trainable(module).values()]), flat_buffers(module)
+            with self._one_thread(torch=True):
+                module = self.objective.module(self.instance, seed)
+            vector = np.concatenate([parameter.detach().numpy().ravel() for parameter in trainable(module).values()])
+            buffers = flat_buffers(module)
+        return arrays.vectors(arrays.floats([vector]))[0], buffers
 
     def run(self, tasks: Sequence[Task]) -> list[Result]:
         """Each task's result, in order."""
@@ -156,6 +167,8 @@ def _enter_torch(restore: ExitStack, path: Path) -> None:
     else:
         device = path.arrays.empty(0).device
         restore.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        # By default cuDNN rounds float32 to ten bits, and may sum in another order each time.
+        restore.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
 
 
 def _needs_exact(work: Any) -> bool:
@@ -169,8 +182,7 @@ def _recentred(work: Any, gradient: Vector) -> Descend:
     return replace(work, shift=shift if work.shift is None else shift + work.shift)
 
 
-def _choose_path(objective: Objective, instance: Instance, device: str, reference: bool) -> Path:
-    arrays = Arrays(objective.dtype) if device == "cpu" else _tensors(objective.dtype, device)
+def _choose_path(objective: Objective, instance: Instance, arrays: Arrays, reference: bool) -> Path:
     if instance.task == "quadratic":
         return Quadratic(objective, arrays, instance.input_shape[-1])
     try:
@@ -182,7 +194,7 @@ def _choose_path(objective: Objective, instance: Instance, device: str, referenc
     from fedsim_des.engine.mapped import Mapped
 
     # MKL's last bits depend on the alignment of the weights, so it must not be left to chance.
-    looped = Looped(objective, Arrays(objective.dtype, align_from=0) if device == "cpu" else arrays, instance)
+    looped = Looped(objective, Arrays(objective.dtype, align_from=0) if arrays.xp is np else arrays, instance)
     if reference:
         return looped
     looped.prefer_channels_last(instance)
@@ -206,12 +218,3 @@ def _chain(objective: Objective, instance: Instance) -> list:
 
     with seeded(0):
         return chain_of(objective.module(instance), objective.probe(instance)[0])
-
-
-def _tensors(dtype: str, device: str) -> Tensors:
-    try:
-        arrays = Tensors(dtype, device)
-        arrays.empty(1)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use device '{device}': {str(error).splitlines()[0]}") from error
-    return arrays

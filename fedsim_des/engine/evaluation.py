@@ -71,8 +71,9 @@ class Evaluator:
                 results = self.score([points[index] for index in block], sweeps, scores, share)
                 for index, result in zip(block, results, strict=True):
                     found[index] |= {f"{name}_{score}": value for score, value in result.items()}
-        for (_, vector, _), own in zip(points, found, strict=True):
-            self._regularise(np.asarray(vector, np.float64), own, metrics)
+        if "objective" in metrics or "grad_norm" in metrics:
+            for (_, vector, _), own in zip(points, found, strict=True):
+                self._regularise(np.asarray(vector, np.float64), own, metrics)
         return [{metric: scores[metric] for metric in metrics} for scores in found]
 
     def _sweep(self, instance: Instance, name: str) -> Sweep:
@@ -182,6 +183,7 @@ class QuadraticEvaluator(Evaluator):
                 least = (sweep.shares @ (rows[:, 0] * (rows[:, 1] - centre) ** 2)).sum() / 2
                 self._sums[sweep] = diagonal, centre, float(least)
             diagonal, centre, least = self._sums[sweep]
-            gradient = diagonal * (vector - centre)
-            results.append({_GRADIENT: gradient, "loss": least + float(gradient @ (vector - centre)) / 2})
+            offset = np.asarray(vector) - centre
+            gradient = diagonal * offset
+            results.append({_GRADIENT: gradient, "loss": least + float(gradient @ offset) / 2})
         return results

@@ -32,6 +32,7 @@ class Fused(Path):
         built = _build(arrays, chain, instance.input_shape, objective.model.flat_input)
         self._arrange(built)
         self.head = _head(objective, arrays, instance, built[-1].values)
+        self.recordable = not objective.loss
         self.products = sum(layer.products for layer in built)
         self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
         self.reads_apart = arrays.xp is np and isinstance(built[0], layers.Linear)

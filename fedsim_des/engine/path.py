@@ -50,6 +50,8 @@ class Path:
     uses_torch = True
     reads_apart = False
     """Whether a batch's x may be `blas.Apart`."""
+    recordable = False
+    """Whether a gradient runs none of the user's code, so that replaying its kernels is sure to repeat it."""
     least_lanes = 1
     """Fewer jobs than this are quicker one by one."""
     piece = 4096

@@ -22,6 +22,8 @@ def merged(rows: NDArray, weights: NDArray) -> NDArray[np.float64]:
 
 
 class Quadratic(Path):
+    recordable = True
+
     def __init__(self, objective: Objective, arrays: Arrays, size: int) -> None:
         super().__init__(objective, arrays)
         self.size, self.uses_torch = size, arrays.xp is not np

@@ -18,6 +18,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from fedsim_des.analysis.results import Results
 from fedsim_des.core.errors import InputError
+from fedsim_des.engine.arrays import check_device
 from fedsim_des.scenario import loading
 from fedsim_des.scenario.loading import Overrides, Source
 from fedsim_des.study import tuning
@@ -51,7 +52,9 @@ def run(
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
     study = Study.of(loading.load(scenario, set), timing_only)
-    device = "cpu" if timing_only else device if cluster else _checked_device(device)
+    device = "cpu" if timing_only else device
+    if device != "cpu" and not cluster:
+        check_device(device)
     runner = Runner(study, workers or joblib.cpu_count(), device, cluster, progress)
     for path in [Path(out).expanduser()] if out is not None else _default_folders(study.scenario.name):
         try:
@@ -158,15 +161,3 @@ class Runner:
 def _default_folders(name: str) -> Iterator[Path]:
     stem = re.sub(r"[^\w-]+", "-", name).strip("-")[:60] or "study"
     return (Path("runs") / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
-
-
-def _checked_device(device: str) -> str:
-    if device == "cpu":
-        return device
-    import torch
-
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use the device '{device}': {str(error).splitlines()[0]}") from None
-    return device

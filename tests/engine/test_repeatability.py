@@ -124,7 +124,7 @@ def test_a_large_cohort_needs_little_more_memory_than_its_replies(kit):
 
 
 def test_an_unknown_device_is_bad_input(kit):
-    with pytest.raises(InputError, match="cannot use device 'abacus'"):
+    with pytest.raises(InputError, match="cannot use the device 'abacus'"):
         Engine(Objective(), kit.make_instance(), "abacus")
 
 

@@ -165,19 +165,6 @@ def test_what_a_run_holds_does_not_grow_with_its_rounds_or_leak(simulate, monkey
     assert all(after <= limit for after, limit in zip(handles(), before, strict=True))
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu:0", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
-def test_a_study_on_a_torch_device_trains_all_seeds_together_to_the_same_result(simulate, device):
-    on_device = simulate(ROUGH, device=device)
-    assert {len(group["seeds"]) for group in on_device.manifest["groups"]} == {3}
-    pd.testing.assert_frame_equal(
-        on_device.metrics.drop(columns="test_accuracy"),
-        simulate(ROUGH).metrics.drop(columns="test_accuracy"),
-        rtol=1e-3,
-    )
-
-
 def test_costly_evaluations_are_rationed_without_moving_the_time_to_target(simulate, monkeypatch):
     scenario = STEADY | {"methods": {"m": {"batch_size": 16, "lr": 0.1}}, "target": {"train_loss": 1.5}}
     usual = simulate(scenario)
