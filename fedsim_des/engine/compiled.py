@@ -1,192 +1,93 @@
-"""A whole descent of a logistic model as one loop, compiled by Numba.
+"""Which descents the compiled loop takes, and how they are handed to it."""
 
-A step of such a model is under a microsecond of arithmetic, less than one array operation costs to call. This is the
-one place where the descent rule is written a second time, for plain SGD in float32.
-"""
-
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-import numba
 import numpy as np
-import scipy.linalg.cython_blas  # noqa: F401  Numba's `dot` calls this BLAS; loaded now, the engine limits its threads.
 from numpy import float32 as f32
 from numpy.typing import NDArray
 
-from fedsim_des.core.work import Descend, Result
+from fedsim_des.core.work import Descend, Result, Vector
+from fedsim_des.engine import layers
 from fedsim_des.engine.descent import is_affine
-from fedsim_des.engine.draws import positions
+from fedsim_des.engine.draws import job_positions
+from fedsim_des.engine.dual import Dual
 from fedsim_des.engine.fused import Fused
+from fedsim_des.engine.path import Path
 from fedsim_des.engine.task import Task
 
-_WIDEST = 256
-"""The most rows in a batch. Beyond it, arithmetic outweighs the calls."""
-_NO_SHIFT = np.empty(0, f32)
+_LARGEST_BATCH = 2**18
+"""The values in a batch, over all layers. The loop's tiles need them in cache; BLAS copes with more."""
+_HEAVY = 2**27
+"""The multiplications in some jobs' forward passes from which threads gain more than they cost to start."""
+_NO_SHIFT, _NO_CLASSES, _NO_MATRIX = np.empty(0, f32), np.empty(0, np.int64), np.empty((0, 0), f32)
 
 
 class Compiled:
-    """Runs descents for a fused network that is one linear layer under cross-entropy, on the host."""
+    """Runs plain descents for a float32 chain of linear layers with ReLU between them, on the host."""
 
     def __init__(self, path: Fused) -> None:
-        self.path = path
-        self.l2, self.units, self.shape = f32(path.objective.l2), path.shapes[0][0], (path.size,)
+        from fedsim_des.engine.loop import descend, layout
 
-    def takes(self, tasks: Sequence[Task], width: int) -> bool:
-        """Whether it can run this block, whose jobs agree in all but their numbers."""
-        work = tasks[0].work
-        return type(work) is Descend and width <= _WIDEST and is_affine(self.path, work)
+        self.path, self.descend = path, descend
+        self.l2, self.shape, self.widest = path.objective.l2, (path.size,), _LARGEST_BATCH // path.values
+        linear = [(layer.shapes[0][1], layer.values, layer.bias) for layer in path.layers[::2]]
+        self.inputs, self.dual = linear[0][0], Dual(*linear[0][:2])
 
-    def descents(self, tasks: Sequence[Task]) -> list[Result]:
-        rows = [task.instance.rows_of(task.client) for task in tasks]
-        places, filled = positions(tasks, [len(own) for own in rows])
-        results = []
-        for lane, task in enumerate(tasks):
-            work: Any = task.work
-            data, wanted, y = task.instance.train, work.statistics, work.start.astype(f32, copy=False)
-            shift = _NO_SHIFT if work.shift is None else work.shift.astype(f32, copy=False)
-            if work.prox:
-                pull = work.prox * (work.start if work.anchor is None else work.anchor)
-                shift = (shift - pull if len(shift) else -pull).astype(f32, copy=False)
-            if y.shape != self.shape or shift.shape not in (self.shape, (0,)):  # Compiled code checks no bounds.
-                raise ValueError(f"a descent's vectors must have the model's shape, {self.shape}")
-            x, rule = data.x.reshape(len(data.x), -1), (f32(work.lr), self.l2, f32(work.prox))
-            batches = rows[lane], places, filled, lane, work.steps
-            y, loss, squared, norm = _descend(y, self.units, x, data.y, *batches, *rule, shift, bool(wanted))
-            results.append(Result(y))
-            for name in wanted:
-                setattr(results[-1], name, {"loss": loss, "squared_loss": squared, "grad_norm": norm}[name])
-        return results
+        @lru_cache(maxsize=4096)
+        def plan(inputs: int, width: int) -> tuple[NDArray, NDArray]:
+            sizes = np.array([(inputs, *linear[0][1:]), *linear[1:]], np.int64)
+            return sizes, layout(sizes, width)
 
+        self._plan = plan
 
-def _compile(function: Callable) -> Any:
-    # Sums may be reordered, but NaN and infinity keep their meaning, so a diverging job still shows.
-    fast = {"reassoc", "contract", "nsz"}
-    compiled = numba.njit(function, fastmath=fast, error_model="numpy", nogil=True, forceinline=True)
-    with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
-        compiled.enable_caching()
-    return compiled
+    @classmethod
+    def of(cls, path: Path) -> "Compiled | None":
+        """The loop if the model is one that it knows. Only then is Numba worth importing."""
+        objective = path.objective
+        if not isinstance(path, Fused) or path.xp is not np or objective.dtype != "float32":
+            return None
+        kinds = [type(layer) for layer in path.layers]
+        known = kinds == [layers.Linear, layers.ReLU] * (len(kinds) // 2) + [layers.Linear]
+        return cls(path) if known and not (objective.loss or objective.penalty) else None
 
+    def takes(self, task: Task) -> bool:
+        work = task.work
+        if type(work) is not Descend or not is_affine(self.path, work):
+            return False
+        return (work.batch_size or np.inf) <= self.widest or len(task.instance.rows_of(task.client)) <= self.widest
 
-@_compile
-def _exp(value: Any) -> Any:
-    """`exp` of a value up to 0, to float32's last place or so. Unlike the C library's, it vectorises."""
-    value = f32(-87) if value < f32(-87) else value
-    twos = np.floor(value * f32(1.442695041) + f32(0.5))
-    rest = value - twos * f32(0.6931471806)
-    series = f32(1 / 120) + rest * (f32(1 / 720) + rest * f32(1 / 5040))
-    series = f32(1) + rest * (f32(1) + rest * (f32(1 / 2) + rest * (f32(1 / 6) + rest * (f32(1 / 24) + rest * series))))
-    return series * np.int32((np.int32(twos) + 127) << 23).view(f32)
+    def heavy(self, tasks: Sequence[Any]) -> bool:
+        return len(tasks) * tasks[0].work.steps * (tasks[0].work.batch_size or 32) * self.path.products >= _HEAVY
 
+    def run(self, task: Task) -> Result:
+        work: Any = task.work
+        data, rows, wanted = task.instance.train, task.instance.rows_of(task.client), work.statistics
+        x, y, shift = data.x.reshape(len(data.x), -1), np.array(work.start, f32), self._shift(work)
+        if y.shape != self.shape or x.shape[1] != self.inputs:  # Compiled code checks no bounds.
+            raise ValueError(f"a descent's vectors must have the model's shape, {self.shape}")
+        labels = (data.y, _NO_MATRIX) if data.y.ndim == 1 else (_NO_CLASSES, data.y)
+        positions, counts = job_positions(task, len(rows))
+        width = positions.shape[1]
+        job = *labels, rows, positions, counts, work.steps, work.lr, self.l2, work.prox, bool(wanted)
+        if "grad_norm" in wanted or not self.dual.pays(len(rows), work.steps * width):
+            found = self.descend(*self._plan(self.inputs, width), y, shift, x, *job, _NO_MATRIX)
+        else:
+            own, gram = self.dual.rows(task, x)
+            entered, moves = self.dual.enter(y, own), np.zeros((len(rows), self.dual.units), f32)
+            narrow_shift = self.dual.enter(shift, own) if len(shift) else shift
+            found = self.descend(*self._plan(len(rows), width), entered, narrow_shift, gram, *job, moves)
+            self.dual.leave(y, shift, entered, moves, own, work, self.l2)
+        result = Result(y)
+        for name in wanted:
+            setattr(result, name, found[("loss", "squared_loss", "grad_norm").index(name)])
+        return result
 
-@_compile
-def _softmax(z: NDArray, bias: NDArray, labels: NDArray, scratch: NDArray, sums: NDArray, count: int) -> None:
-    """Turn the outputs (units, rows) into each row's gradient, and add the losses of the first `count` rows to `sums`.
-
-    A single output is the log-odds of class 1, so class 0 has an output of zero besides.
-    """
-    units, width = z.shape
-    top, total, right, flat, binary = scratch[0], scratch[1], scratch[2], z.reshape(-1), int(units == 1)
-    for row in range(width):
-        top[row] = 0 if binary else -np.inf
-    for unit in range(units):
-        offset = bias[unit] if len(bias) else f32(0)
-        for row in range(width):
-            z[unit, row] += offset
-            top[row] = max(top[row], z[unit, row])
-    for row in range(count):
-        right[row] = (z[labels[row] - binary, row] if labels[row] >= binary else f32(0)) - top[row]
-    for unit in range(units):
-        for row in range(width):
-            z[unit, row] -= top[row]
-    for index in range(len(flat)):
-        flat[index] = _exp(flat[index])
-    for row in range(width):
-        total[row] = _exp(-top[row]) if binary else 0
-    for unit in range(units):
-        for row in range(width):
-            total[row] += z[unit, row]
-    for row in range(count):
-        loss = np.log(total[row]) - right[row]
-        sums[0], sums[1] = sums[0] + loss, sums[1] + loss * loss
-    _errors(z, total, labels, binary)
-
-
-@_compile
-def _errors(odds: NDArray, total: NDArray, labels: NDArray, binary: int) -> None:
-    """Probabilities less the truth, over the number of rows. Rows past the labels are padding."""
-    share = f32(1 / max(len(labels), 1))
-    for row in range(len(total)):
-        total[row] = share / total[row] if row < len(labels) else 0
-    for unit in range(len(odds)):
-        for row in range(len(total)):
-            odds[unit, row] *= total[row]
-    for row in range(len(labels)):
-        if labels[row] >= binary:
-            odds[labels[row] - binary, row] -= share
-
-
-@_compile
-def _step(y: NDArray, gradient: NDArray, lr: Any, l2: Any, prox: Any, shift: NDArray) -> Any:
-    """`y -= lr * (gradient + l2 y + prox y + shift)`; gives the squared norm of the first two terms."""
-    norm = f32(0)
-    for index in range(len(y)):
-        own = gradient[index] + l2 * y[index]
-        norm += own * own
-        y[index] -= lr * (own + prox * y[index])
-    for index in range(len(shift)):
-        y[index] -= lr * shift[index]
-    return norm
-
-
-@_compile
-def _aligned(size: int) -> NDArray:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    memory = np.zeros(size + 16, f32)
-    first = (64 - np.int64(memory.ctypes.data) % 64) // 4
-    return memory[first : first + size]
-
-
-@_compile
-def _descend(
-    start: NDArray,
-    units: int,
-    x: NDArray,
-    classes: NDArray,
-    rows: NDArray,
-    places: NDArray,
-    filled: NDArray,
-    lane: int,
-    steps: int,
-    lr: Any,
-    l2: Any,
-    prox: Any,
-    shift: NDArray,
-    tally: bool,
-) -> tuple[NDArray, float, float, float]:
-    """The last iterate; the mean loss and squared loss, if `tally` is set; and the root mean squared norm."""
-    inputs, width, size = x.shape[1], max(filled[0, lane], 1), units * x.shape[1]
-    batch, labels = _aligned(width * inputs).reshape(width, inputs), np.zeros(width, np.int64)
-    y, gradient = _aligned(len(start)), _aligned(len(start))
-    for index in range(len(y)):
-        y[index] = start[index]
-    weight, slope, bias = y[:size].reshape(units, inputs), gradient[:size].reshape(units, inputs), y[size:]
-    z, scratch, sums = np.zeros((units, width), f32), np.zeros((3, width), f32), np.zeros(2)
-    samples, norms = 0, 0.0
-    for step in range(steps):
-        count = filled[step if len(filled) > 1 else 0, lane]
-        for row in range(count if step < len(places) else 0):
-            source = np.uint64(rows[places[step, lane, row]])
-            labels[row] = classes[source]
-            for column in range(inputs):
-                batch[row, column] = x[source, column]
-        np.dot(weight, batch.T, z)
-        _softmax(z, bias, labels[:count], scratch, sums, count if tally else 0)
-        np.dot(z, batch, slope)
-        for unit in range(len(bias)):
-            total = f32(0)
-            for row in range(width):
-                total += z[unit, row]
-            gradient[size + unit] = total
-        samples, norms = samples + count, norms + _step(y, gradient, lr, l2, prox, shift)
-    return y, sums[0] / max(samples, 1), sums[1] / max(samples, 1), np.sqrt(norms / max(steps, 1))
+    def _shift(self, work: Descend) -> Vector:
+        """All that a step adds to the gradient whatever the iterate: the shift, and the anchor's pull."""
+        shift = work.shift
+        if work.prox:
+            pull = work.prox * (work.start if work.anchor is None else work.anchor)
+            shift = -pull if shift is None else shift - pull
+        return _NO_SHIFT if shift is None else np.ascontiguousarray(np.broadcast_to(shift, self.shape), f32)

@@ -48,35 +48,36 @@ def calls(task: Task) -> int:
 def minibatches(task: Task) -> list[Indices]:
     """The rows of `instance.train.x` in each batch that this job reads."""
     rows = task.instance.rows_of(task.client)
-    places, filled = positions([task], [len(rows)])
-    steps = zip(range(calls(task)), cycle(places[:, 0]), cycle(filled[:, 0]))
-    return [rows[own[:size]] for _, own, size in steps]
+    places, counts = job_positions(task, len(rows))
+    return [rows[own[:count]] for _, own, count in zip(range(calls(task)), cycle(places), cycle(counts))]
+
+
+def job_positions(task: Task, size: int) -> tuple[Indices, Indices]:
+    """Positions among the client's `size` rows (steps or 1, batch), and how many are real, which repeats over steps."""
+    batch, steps = min(task.work.batch_size or size, size), calls(task)
+    if batch == size:
+        return np.arange(size)[None], np.array([size])
+    bits = job_bits(task, "minibatches")
+    if getattr(task.work, "epochs", False):
+        per_pass = -(-size // batch)
+        passes = np.zeros((-(-steps // per_pass), per_pass * batch), np.int64)
+        passes[:, :size] = np.random.Generator(bits).random((len(passes), size)).argsort(1)
+        return passes.reshape(-1, batch)[:steps], np.minimum(batch, np.arange(size, 0, -batch))
+    # 32 random bits times the size, shifted down, are uniform to one part in 2**32 / size.
+    places = bits.random_raw((steps * batch + 1) // 2).view(np.uint32)[: steps * batch].astype(np.int64)
+    places *= size
+    places >>= 32
+    return places.reshape(steps, batch), np.array([batch])
 
 
 def positions(tasks: Sequence[Task], sizes: list[int]) -> tuple[Indices, Indices]:
-    """Positions among each client's rows (steps or 1, lanes, width), and how many are real (steps or 1, lanes)."""
-    batches = [min(task.work.batch_size or size, size) for task, size in zip(tasks, sizes, strict=True)]
-    steps, width = 1 if batches == sizes else max(1, calls(tasks[0])), max(1, *batches)
+    """Those of a block, longest job first: (steps or 1, lanes, width), and how many are real (steps or 1, lanes)."""
+    drawn = [job_positions(task, size) for task, size in zip(tasks, sizes, strict=True)]
+    whole = all(own.shape[1] == size for (own, _), size in zip(drawn, sizes, strict=True))
+    steps, width = 1 if whole else max(1, calls(tasks[0])), max(1, *(own.shape[1] for own, _ in drawn))
     places = np.zeros((steps, len(tasks), width), np.int64)
-    filled = np.array([batches])
-    ordered = []
-    for lane, (task, size, batch) in enumerate(zip(tasks, sizes, batches, strict=True)):
-        count = calls(task)
-        if batch == size:
-            ordered.append((lane, np.arange(size)))
-        elif getattr(task.work, "epochs", False):
-            per_pass = -(-size // batch)
-            passes = np.zeros((-(-count // per_pass), per_pass * batch), np.int64)
-            passes[:, :size] = np.random.Generator(job_bits(task, "minibatches")).random((len(passes), size)).argsort(1)
-            ordered.append((lane, passes.reshape(-1, batch)[:count]))
-            filled = filled if len(filled) == steps else filled.repeat(steps, 0)
-            filled[per_pass - 1 :: per_pass, lane] = size - (per_pass - 1) * batch
-        else:
-            bits = job_bits(task, "minibatches").random_raw((count * batch + 1) // 2).view(np.uint32)
-            places[:count, lane, :batch] = bits[: count * batch].reshape(count, batch)
-    # 32 random bits times the size, shifted down, are uniform to one part in 2**32 / size.
-    places *= np.repeat(sizes, width).reshape(-1, width)
-    places >>= 32
-    for lane, order in ordered:
-        places[: len(order) if order.ndim == 2 else steps, lane, : order.shape[-1]] = order
+    filled = np.zeros((steps if any(len(counts) > 1 for _, counts in drawn) else 1, len(tasks)), np.int64)
+    for lane, (own, counts) in enumerate(drawn):
+        places[: steps if len(own) == 1 else len(own), lane, : own.shape[1]] = own
+        filled[:, lane] = counts if len(counts) == 1 else np.resize(counts, steps)
     return places, filled

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,10 @@ from threadpoolctl import ThreadpoolController
 from fedsim_des.core.work import Descend, Gradient, Loss, Result, Vector
 from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
-from fedsim_des.engine.blas import has_small_kernels
 from fedsim_des.engine.blocks import Block, blocks
-from fedsim_des.engine.dual import Dual
+from fedsim_des.engine.compiled import Compiled
 from fedsim_des.engine.evaluation import ModelEvaluator, Point, QuadraticEvaluator
 from fedsim_des.engine.fused import Fused
-from fedsim_des.engine.heads import Sigmoid, Softmax
 from fedsim_des.engine.layers import Unfusable
 from fedsim_des.engine.path import Path
 from fedsim_des.engine.quadratic import Quadratic
@@ -49,7 +48,7 @@ class Engine:
         self.objective, self.instance, self.threads = objective, instance, threads
         arrays = Arrays(objective.dtype) if device == "cpu" else Tensors(objective.dtype, device, resident)
         self.path = _choose_path(objective, instance, arrays, reference)
-        self._dual, self._compiled = Dual.of(self.path), _compiled(self.path)
+        self._compiled = Compiled.of(self.path)
         self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path.alone())
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
         self._uses_torch = bool(self.path.uses_torch or objective.loss or objective.metrics)
@@ -109,15 +108,16 @@ class Engine:
         return {name: value.numpy().copy() for name, value in module.state_dict().items() if torch.is_tensor(value)}
 
     def _run(self, tasks: Sequence[Task]) -> list[Result]:
+        if not (compiled := self._compiled):
+            return self._in_blocks(tasks)
+        taken = list(map(compiled.takes, tasks))
+        own, others = list(compress(tasks, taken)), [task for task, took in zip(tasks, taken, strict=True) if not took]
+        found = iter(self._in_blocks(others)), iter(self._share(compiled.run, own, bool(own) and compiled.heavy(own)))
+        return [next(found[took]) for took in taken]
+
+    def _in_blocks(self, tasks: Sequence[Task]) -> list[Result]:
         def compute(block: Block) -> list[Result]:
             members = [tasks[index] for index in block.members]
-            compiled = self._compiled and self._compiled.takes(members, block.width)
-            # The compiled loop beats the dual form only where BLAS has kernels for small matrices.
-            dual = None if compiled and has_small_kernels() else self._dual
-            if dual and type(members[0].work) is Descend and dual.pays(members, block.width):
-                return dual.descents(members)
-            if compiled:
-                return self._compiled.descents(members)
             return _KINDS[type(members[0].work)](self.path if len(members) > 1 else self.path.alone(), members)
 
         tasks = self.path.simplify(tasks)
@@ -199,16 +199,6 @@ def _choose_path(objective: Objective, instance: Instance, arrays: Arrays, refer
         return looped
     looped.prefer_channels_last(instance)
     return Mapped.around(looped, instance)
-
-
-def _compiled(path: Path) -> Any:
-    """The compiled loop if the model is one that it knows. Only then is Numba worth importing."""
-    logistic = isinstance(path, Fused) and len(path.layers) == 1 and isinstance(path.head, Softmax | Sigmoid)
-    if not logistic or path.xp is not np or path.objective.dtype != "float32" or path.objective.penalty:
-        return None
-    from fedsim_des.engine.compiled import Compiled
-
-    return Compiled(cast(Fused, path))
 
 
 def _chain(objective: Objective, instance: Instance) -> list:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
 from itertools import groupby
 from math import prod
 from typing import Any
@@ -58,12 +57,6 @@ class Fused(Path):
         runs = [list(run) for alone, run in groupby(range(len(self.shapes)), in_place.__contains__) if not alone]
         self.summed = [slice(self.bounds[run[0]][0], self.bounds[run[-1]][1]) for run in runs]
         """The stretches of the vector whose gradient is written to scratch memory and then added."""
-
-    def with_first(self, layer: layers.Layer) -> "Fused":
-        """This network with its first layer exchanged for one with as many tensors."""
-        other = copy(self)
-        other._arrange([layer, *self.layers[1:]])
-        return other
 
     def lanes(self, width: int) -> int:
         need = 2 * self.size + width * self.values

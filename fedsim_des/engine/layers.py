@@ -57,13 +57,10 @@ class Linear(Layer):
         weight = parts[self.slot]
         memory = self.arrays.empty(self.values, len(weight), x.shape[2])
         out = memory.swapaxes(0, 1)
-        self.multiply(weight, x, out)
+        self.arrays.product(weight, x, out)
         if self.bias:
             memory += parts[self.slot + 1].swapaxes(0, 1)
         return out, x
-
-    def multiply(self, weight: Array, x: Array, out: Array) -> None:
-        self.arrays.product(weight, x, out)
 
     def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
         memory = self.arrays.empty(kept.shape[1], len(delta), kept.shape[2])

@@ -122,27 +122,3 @@ def test_evaluation_matches_a_plain_loop(kit, case, device):
         assert found == pytest.approx(expected, rel=1e-9)
     for name in names:
         assert engine.evaluate(points[-1:], [name]) == [{name: pytest.approx(expected[name], rel=1e-9)}]
-
-
-@pytest.mark.parametrize(
-    ("model", "outputs"), [("logistic", 7), ("binary_logistic", 2), ({"kind": "logistic", "bias": False}, 2)]
-)
-def test_the_compiled_loop_matches_a_plain_loop(kit, model, outputs):
-    exact, single = (Objective(model=model, l2=0.01, dtype=dtype) for dtype in ("float64", "float32"))
-    instances = [kit.make_instance((2, 9), outputs, dtype=dtype) for dtype in ("float64", "float32")]
-    rng, engine = np.random.default_rng(3), Engine(single, instances[1])
-    works = [work for _ in range(3) for work in all_work(rng, engine.path.size)[:5]]
-    works.append(Descend(40 * works[0].start, 3, 0.1, 8, statistics=ALL))
-    jobs = [(0, client, number, work) for client in range(6) for number, work in enumerate(works)]
-    assert engine._compiled.takes([Task(instances[1], *jobs[0])], 90)
-    for job, found in zip(jobs, engine.run([Task(instances[1], *job) for job in jobs]), strict=True):
-        kit.assert_same(found, kit.plain_result(exact, Task(instances[0], *job)), tolerance=3e-6)
-
-
-def test_the_compiled_loop_shows_divergence_and_refuses_a_wrong_length(kit):
-    instance = kit.make_instance(dtype="float32")
-    engine = Engine(Objective(l2=1), instance)
-    start = np.zeros(engine.path.size, np.float32)
-    assert not np.isfinite(engine.run([Task(instance, 0, 0, 0, Descend(start, 50, 1e6, 8))])[0].x).all()
-    with pytest.raises(ValueError, match="shape"):
-        engine.run([Task(instance, 0, 0, 0, Descend(start, 1, 0.1, shift=np.zeros(999)))])

@@ -1,0 +1,242 @@
+"""A whole descent of a dense network as one loop, compiled by Numba.
+
+A step of a small model is less arithmetic than one array operation costs to call. So this is the one place where the
+descent rule is written a second time, for plain SGD in float32. Numba renews its cache when this file changes, but not
+when `tiles` or `simd` do.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numpy import float32 as f32
+from numpy.typing import NDArray
+
+from fedsim_des.engine.simd import LANES, bits_to_exponent, load, store, view, where_below, zeros
+from fedsim_des.engine.tiles import TILE, Rule, backward, copy_row, dots, inner, update
+
+WEIGHT, SHIFT, INPUTS, DELTA = range(4)
+"""A layer's matrices. Its bias is one more column of the weight, which meets an input of 1. Delta is (units, rows)."""
+_ROUND = 1.5 * 2**23 + 127
+"""Adding this rounds to a whole number n, and leaves the exponent of 2**n in the last bits."""
+
+
+@inner
+def _matrix(memory: NDArray, places: NDArray, layer: int, kind: int) -> NDArray:
+    start, rows, columns = places[layer, kind, 0], places[layer, kind, 1], places[layer, kind, 2]
+    return view(memory, start, rows, columns)
+
+
+@inner
+def _exchange(memory: NDArray, places: NDArray, layers: NDArray, kind: int, vector: NDArray, inward: bool) -> None:
+    """Copy a model-sized vector into its padded matrices, or out of them."""
+    start = 0
+    for layer in range(len(layers)):
+        inputs, units, bias = layers[layer, 0], layers[layer, 1], layers[layer, 2]
+        padded, weight = _matrix(memory, places, layer, kind), view(vector, start, units, inputs)
+        biases = view(vector, start + units * inputs, units, 1)
+        target, source = (padded, weight) if inward else (weight, padded)
+        for unit in range(units):
+            copy_row(target, unit, source, unit, inputs)
+            if bias and inward:
+                padded[unit, inputs] = biases[unit, 0]
+            elif bias:
+                biases[unit, 0] = padded[unit, inputs]
+        start += units * (inputs + bias)
+
+
+@inner
+def _exp(value: Any) -> Any:
+    """`exp` of values up to 0, to float32's last place or so. The floor keeps slow, denormal numbers away."""
+    value = where_below(value, -70, -70, value)
+    twos = value * 1.442695041 + _ROUND
+    rest = value - (twos - _ROUND) * 0.6931471806
+    series = 1 / 24 + rest * (1 / 120 + rest * (1 / 720 + rest * (1 / 5040)))
+    return (1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * series)))) * bits_to_exponent(twos)
+
+
+@inner
+def _cross_entropy(z: NDArray, units: int, labels: NDArray, count: int, losses: NDArray, tally: bool) -> None:
+    """Turn the outputs (units, rows) into the gradient of the mean loss, and give each row's loss if `tally` is set.
+
+    A single output is the log-odds of class 1. The padding below it, which is zero, then stands for class 0.
+    """
+    binary, classes, share, register = int(units == 1), max(units, 2), f32(1 / max(count, 1)), zeros(LANES)
+    for row in range(count if tally else 0):
+        losses[0, row] = z[labels[row] ^ binary, row]
+    for first in range(0, count, LANES):
+        top, odds = load(z, 0, first, register), register
+        for unit in range(1, classes):
+            value = load(z, unit, first, register)
+            top = where_below(top, value, value, top)
+        for unit in range(classes):
+            value = _exp(load(z, unit, first, register) - top)
+            store(z, unit, first, value)
+            odds += value
+        scale = share / odds
+        for unit in range(classes):
+            store(z, unit, first, load(z, unit, first, register) * scale)
+        store(losses, 0, first, top - load(losses, 0, first, register))
+        store(losses, 1, first, odds)
+    for row in range(count):
+        z[labels[row] ^ binary, row] -= share
+        z[1, row] *= 1 - binary
+        if tally:
+            losses[0, row] += np.log(losses[1, row])
+
+
+@inner
+def _squared_error(z: NDArray, targets: NDArray, sources: NDArray, count: int, losses: NDArray) -> None:
+    units = targets.shape[1]
+    for row in range(count):
+        losses[0, row] = 0
+        for unit in range(units):
+            error = z[unit, row] - targets[sources[row], unit]
+            losses[0, row] += error * error / units
+            z[unit, row] = error * f32(2 / (units * count))
+
+
+@inner
+def _forward(memory: NDArray, places: NDArray, layers: NDArray, count: int, own: NDArray, dual: bool) -> None:
+    """Each layer's outputs become the next one's inputs, and the last one's lie in its delta."""
+    register = zeros(LANES)
+    for layer in range(len(layers)):
+        weight, inputs = _matrix(memory, places, layer, WEIGHT), _matrix(memory, places, layer, INPUTS)
+        units, last = layers[layer, 1], layer == len(layers) - 1
+        out = _matrix(memory, places, layer if last else layer + 1, DELTA if last else INPUTS)
+        if dual and not layer:
+            _look_up(out.T if last else out, weight, own, count, layers[0, 0])
+        else:
+            left, right = (weight, inputs) if last else (inputs, weight)
+            dots(out, left, right, units if last else count, count if last else units)
+        for row in range(0 if last else count):
+            for first in range(0, units, LANES):
+                value = load(out, row, first, register)
+                store(out, row, first, where_below(value, 0, 0, value))
+            out[row, units] = layers[layer + 1, 2]
+
+
+@inner
+def _look_up(out: NDArray, outputs: NDArray, own: NDArray, count: int, bias_column: int) -> None:
+    for unit in range(len(outputs)):
+        bias = outputs[unit, bias_column]
+        for row in range(count):
+            out[row, unit] = outputs[unit, np.uint64(own[row])] + bias
+
+
+@inner
+def _backward(memory: NDArray, places: NDArray, layers: NDArray, count: int, rule: Rule) -> float:
+    """Update every layer. If the rule wants it, the gradient's squared norm."""
+    norm = 0.0
+    for layer in range(len(layers) - 1, -1, -1):
+        weight, inputs = _matrix(memory, places, layer, WEIGHT), _matrix(memory, places, layer, INPUTS)
+        delta = _delta(memory, places, layer)
+        if layer:
+            below = _matrix(memory, places, layer - 1, DELTA)
+            backward(below, delta.T, weight, inputs, count)
+            for row in range(count):
+                below[row, layers[layer, 0]] = 0  # The bias's input is no unit.
+        norm += update(weight, _matrix(memory, places, layer, SHIFT), delta, inputs, count, rule)
+    return norm
+
+
+@inner
+def _delta(memory: NDArray, places: NDArray, layer: int) -> NDArray:
+    delta = _matrix(memory, places, layer, DELTA)
+    return delta if layer == len(places) - 1 else delta.T
+
+
+def _descend(
+    layers: NDArray,
+    places: NDArray,
+    y: NDArray,
+    shift: NDArray,
+    x: NDArray,
+    classes: NDArray,
+    targets: NDArray,
+    rows: NDArray,
+    positions: NDArray,
+    counts: NDArray,
+    steps: int,
+    lr: float,
+    l2: float,
+    prox: float,
+    tally: bool,
+    moves: NDArray,
+) -> tuple[float, float, float]:
+    """Move `y` in place. If `tally` is set, give the mean loss, the mean squared loss and the root mean squared norm.
+
+    `layers` has each one's inputs, units and bias, and `places` where its matrices lie. The labels are `classes`, or
+    `targets` if there are none. Given `moves` (rows, units), the first layer is in its dual form: `x` is the Gram
+    matrix, and each row's deltas are added to `moves`, as they stand after the decay of later steps.
+    """
+    last, width, dual = len(layers) - 1, places[0, INPUTS, 1], len(moves) > 0
+    size = places[last, DELTA, 0] + places[last, DELTA, 1] * places[last, DELTA, 2]
+    owner, numbers = np.zeros(size + 16 + 2 * (width + LANES), f32), np.zeros(2 * width, np.int64)
+    memory = owner[(64 - np.int64(owner.ctypes.data) % 64) // 4 :]  # On a cache line, so that no load straddles two.
+    sources, labels, losses = numbers[:width], numbers[width:], view(memory, size, 2, width + LANES)
+    batch, z = _matrix(memory, places, 0, INPUTS), _delta(memory, places, last)
+    rule = Rule(f32(lr), f32(l2), f32(prox), len(shift) > 0, tally and not dual)
+    _exchange(memory, places, layers, WEIGHT, y, True)
+    if rule.shifted:
+        _exchange(memory, places, layers, SHIFT, shift, True)
+    for row in range(width):
+        batch[row, layers[0, 0]] = layers[0, 2]
+    samples, loss, squared, norms = 0, 0.0, 0.0, 0.0
+    for step in range(steps):
+        count, own = counts[step % len(counts)], positions[min(step, len(positions) - 1)]
+        for row in range(count if step < len(positions) else 0):
+            sources[row] = rows[own[row]]
+            labels[row] = classes[sources[row]] if len(classes) else 0
+            copy_row(batch, row, x, own[row] if dual else sources[row], x.shape[1])
+        _forward(memory, places, layers, count, own, dual)
+        if len(classes):
+            _cross_entropy(z, layers[last, 1], labels, count, losses, tally)
+        else:
+            _squared_error(z, targets, sources, count, losses)
+        for row in range(count if tally else 0):
+            loss, squared = loss + losses[0, row], squared + losses[0, row] ** 2
+        samples, norms = samples + count, norms + _backward(memory, places, layers, count, rule)
+        if dual:
+            delta, factor = _delta(memory, places, 0), f32(-lr * (1 - lr * (l2 + prox)) ** (steps - 1 - step))
+            for row in range(count):
+                for unit in range(moves.shape[1]):
+                    moves[np.uint64(own[row]), unit] += factor * delta[unit, row]
+    _exchange(memory, places, layers, WEIGHT, y, False)
+    return loss / max(samples, 1), squared / max(samples, 1), np.sqrt(norms / max(steps, 1))
+
+
+def layout(layers: NDArray, width: int) -> NDArray:
+    """The start and shape of each layer's matrices, for batches of up to `width` rows."""
+
+    def padded(size: int, multiple: int) -> int:
+        return -(-size // multiple) * multiple
+
+    rows, shapes = padded(width, TILE), []
+    for inputs, units, _ in layers:
+        weight = padded(units, TILE), padded(inputs + 1, LANES)
+        shapes.append([weight, weight, (rows, weight[1]), (rows, padded(units + 1, LANES))])
+    shapes[-1][DELTA] = weight[0], padded(width, LANES)
+    sizes = np.prod(shapes, 2, keepdims=True)
+    return np.concatenate([sizes.cumsum().reshape(sizes.shape) - sizes, shapes], 2)
+
+
+def _given(kind: Any, dimensions: int) -> Any:
+    return types.Array(kind, dimensions, "C", readonly=True)
+
+
+descend: Any = numba.njit(_descend, error_model="numpy", nogil=True)
+with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
+    descend.enable_caching()
+# One signature, so that read-only data is no reason to compile again.
+descend.compile(
+    (
+        *(_given(types.int64, 2), _given(types.int64, 3), types.float32[::1], _given(types.float32, 1)),
+        *(_given(types.float32, 2), _given(types.int64, 1), _given(types.float32, 2)),
+        *(_given(types.int64, 1), _given(types.int64, 2), _given(types.int64, 1), types.int64),
+        *(types.float64, types.float64, types.float64, types.boolean, types.float32[:, ::1]),
+    )
+)
+descend.disable_compile()
