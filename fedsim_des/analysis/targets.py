@@ -1,37 +1,25 @@
 """What each run spent to reach a target, and what a run that missed it is known to need."""
 
 from collections.abc import Mapping
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import ValidationError
 
 from fedsim_des.analysis.folder import FAILED, Folder
 from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.target import Target, should_rise
 
 MEASURES = ("time", "cost", "rounds", "local_cost", "energy", "money", "bytes")
 Wanted = Mapping[str, Any] | None
 """A target as a scenario writes it, such as `{"train_loss": 0.8, "sustain": 3}`. None is the scenario's own."""
 
 
-class Target(NamedTuple):
-    """A threshold that a metric must meet on `sustain` evaluations in a row."""
-
-    metric: str
-    threshold: float
-    above: bool
-    sustain: int
-
-    def __str__(self) -> str:
-        held = f" for {self.sustain} evaluations" if self.sustain > 1 else ""
-        return f"{self.metric} {'at least' if self.above else 'at most'} {self.threshold:g}{held}"
-
-
 def higher_is_better(folder: Folder, metric: str) -> bool:
     """As the scenario's target says, if it is on this metric; otherwise only for accuracies."""
     targets = (point["target"] for point in folder.points if point["target"])
-    return next((target["above"] for target in targets if target["metric"] == metric), metric.endswith("_accuracy"))
+    return next((target["above"] for target in targets if target["metric"] == metric), bool(should_rise(metric)))
 
 
 def check_measure(folder: Folder, measure: str) -> None:
@@ -52,9 +40,7 @@ def check_metric(folder: Folder, metric: str) -> None:
 def own_target(folder: Folder, point: int) -> Target | None:
     """The scenario's target at a sweep point."""
     target = folder.points[point]["target"]
-    if not target or folder.manifest["timing_only"]:
-        return None
-    return Target(*(target[field] for field in Target._fields))
+    return Target(**target) if target and not folder.manifest["timing_only"] else None
 
 
 def has_target(folder: Folder, target: Wanted = None) -> bool:
@@ -100,28 +86,21 @@ def _most_at_point(folder: Folder, amounts: pd.DataFrame) -> pd.DataFrame:
     return amounts.groupby(folder.points_of(folder.runs)).transform("max")
 
 
-def _parse(folder: Folder, target: Mapping[str, Any]) -> Target:
-    thresholds = dict(target) if isinstance(target, Mapping) else {}
-    sustain, above = thresholds.pop("sustain", 1), thresholds.pop("above", None)
-    if thresholds.keys() == {"metric", "threshold"}:
-        thresholds = {thresholds["metric"]: thresholds["threshold"]}
-    if len(thresholds) != 1:
-        raise InputError(f"a target is one metric and its threshold, such as {{'train_loss': 0.5}}, not {target!r}")
-    ((metric, threshold),) = thresholds.items()
-    check_metric(folder, metric)
-    if not isinstance(threshold, Real) or not np.isfinite(float(threshold)):
-        raise InputError(f"the threshold of {metric} must be a finite number, not {threshold!r}")
-    if metric.endswith("_accuracy") and not 0 <= float(threshold) <= 1:
-        raise InputError(f"{metric} lies between 0 and 1, so {threshold} cannot be its threshold")
-    if not isinstance(sustain, int) or sustain < 1:
-        raise InputError(f"sustain must be a whole number from 1, not {sustain!r}")
-    return Target(metric, float(threshold), higher_is_better(folder, metric) if above is None else above, sustain)
+def _parse(folder: Folder, wanted: Mapping[str, Any]) -> Target:
+    try:
+        target = Target.model_validate(wanted)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join(map(str, [*problem["loc"], problem.get("ctx", {}).get("error", problem["msg"])]))
+        raise InputError(f"target={wanted!r}: {cause}") from None
+    check_metric(folder, target.metric)
+    above = higher_is_better(folder, target.metric) if target.above is None else target.above
+    return target.model_copy(update={"above": above})
 
 
 def _first_arrival(folder: Folder, target: Target) -> pd.DataFrame:
     metrics = folder.metrics.rename(columns={"round": "rounds"})
-    run, values = folder.runs_of(metrics), metrics[target.metric]
-    met = values >= target.threshold if target.above else values <= target.threshold
+    run, met = folder.runs_of(metrics), target.met(metrics[target.metric])
     stretch = (met.ne(met.shift()) | (np.diff(run, prepend=-2) != 0)).cumsum()
     held = met & (met.groupby(stretch).transform("size") >= target.sustain)
     arrivals = metrics.loc[held, list(MEASURES)].set_axis(run[held])

@@ -1,12 +1,12 @@
 """The top-level keys of a scenario."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from fedsim_des.core.errors import InputError
-from fedsim_des.core.options import Count, Options
+from fedsim_des.core.options import Options
+from fedsim_des.core.target import Target
 from fedsim_des.core.units import Positive, Quantity, Size, parse_quantity
 from fedsim_des.federation.budget import Costs, Stop
 from fedsim_des.problems.problem import Problem
@@ -31,48 +31,6 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
 
 SeedList = Annotated[tuple[Seed, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)]
 Seeds = Annotated[SeedList, BeforeValidator(_seed_list, json_schema_input_type=int | list[int])]
-
-
-class Target(Options):
-    """One metric and its threshold, such as `train_loss: 0.78`."""
-
-    model_config = ConfigDict(json_schema_extra={"additionalProperties": {"type": "number"}})
-
-    metric: str
-    """The metric. `name: threshold` is short for this key and the next."""
-    threshold: float
-    """The value to reach."""
-    above: bool | None = None
-    """Whether higher is better. It is for accuracies and not for losses; a metric of your own needs it stated."""
-    sustain: Count = 1
-    """How many evaluations in a row must meet it. The first of them counts as the time of arrival."""
-
-    @classmethod
-    def _from_value(cls, value: Any, handler: Any) -> Self:
-        if isinstance(value, Mapping) and "metric" not in value:
-            metrics = [key for key in value if key not in cls.model_fields]
-            if len(metrics) != 1:
-                raise ValueError("needs exactly one metric with its threshold, as in `{train_loss: 0.5, sustain: 2}`")
-            rest = {key: item for key, item in value.items() if key != metrics[0]}
-            value = {"metric": metrics[0], "threshold": value[metrics[0]], **rest}
-        return super()._from_value(value, handler)
-
-    @model_validator(mode="after")
-    def _reachable(self) -> Self:
-        if self.metric.endswith("_accuracy") and self.threshold > 1:
-            raise InputError("accuracy is a fraction from 0 to 1", (self.metric,))
-        return self
-
-    @property
-    def rises(self) -> bool:
-        return self.metric.endswith("_accuracy") if self.above is None else self.above
-
-    def met(self, value: float) -> bool:
-        return value >= self.threshold if self.rises else value <= self.threshold
-
-    def __plain__(self) -> dict[str, Any]:
-        direction = {} if self.above is None else {"above": self.above}
-        return {str(self.metric): self.threshold, "sustain": self.sustain, **direction}
 
 
 def _interval(value: Any) -> Quantity:

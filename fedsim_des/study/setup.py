@@ -9,6 +9,7 @@ from fedsim_des.algorithms.local import ClientOptions
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import preload
 from fedsim_des.core.options import plain
+from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
@@ -169,6 +170,6 @@ def _metrics(scenario: Scenario, known: tuple[str, ...]) -> tuple[str, ...]:
             missing = split in ("test", "validation") and f"{split}_loss" not in known
             advice = f"there is no {split} data: set `problem.{split}_fraction`"
             raise InputError(advice if missing else unknown("metric", name, known), key)
-    if target and target.above is None and not target.metric.endswith(("_loss", "_accuracy", "objective", "grad_norm")):
+    if target and should_rise(target.metric, target) is None:
         raise InputError("say whether higher is better for this metric, with `above: true` or `false`", ("target",))
     return tuple(map(plain, wanted))

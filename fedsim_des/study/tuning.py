@@ -12,6 +12,7 @@ from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
 from fedsim_des.core.streams import stream
+from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Totals
 from fedsim_des.scenario.document import Map
 from fedsim_des.scenario.editing import assign
@@ -89,8 +90,7 @@ def trial_setup(setup: Setup) -> Setup:
 def judge(search: Search, runs: "pd.DataFrame", metrics: "pd.DataFrame") -> list[dict[str, Any]]:
     """A row of the tuning table for each setting, from the trials' tables at this point. Fewest misses come first."""
     criterion, metric = _criterion(search.setup.scenario), _metric(search.setup)
-    target = search.setup.scenario.target
-    rises = target.rises if target and target.metric == metric else metric.endswith("_accuracy")
+    rises = should_rise(metric, search.setup.scenario.target)
     rows, ranks = [], []
     for (values, _), arm in zip(search.candidates, search.trials(search.setup), strict=True):
         own = runs[runs["method"] == arm.name]
@@ -155,8 +155,7 @@ def _check(setup: Setup) -> None:
     if _metric(setup) not in setup.known_metrics:
         valid = [*_TO_TARGET, *(name for name in setup.known_metrics if not name.startswith("test_"))]
         raise InputError(unknown("criterion", criterion, valid), ("criterion",))
-    directed = criterion.endswith(("_loss", "_accuracy", "objective", "grad_norm", "_to_target"))
-    if not directed and not (scenario.target and scenario.target.metric == criterion):
+    if should_rise(_metric(setup), scenario.target) is None:
         raise InputError("a metric of your own must also be the target, which says what is better", ("criterion",))
     if criterion not in _TO_TARGET and not scenario.stop.budgets():
         raise InputError("a final value needs a budget in `stop`", ("criterion",))

@@ -78,9 +78,11 @@ def test_the_scenarios_own_target_gives_the_same_answer_afterwards(folder, toy):
     ("target", "message"),
     [
         (None, "no target"),
-        (0.5, "one metric and its threshold"),
+        (0.5, "one metric with its threshold"),
         ({"trainloss": 1}, "Did you mean 'train_loss'"),
-        ({"train_loss": "low"}, "finite number"),
+        ({"train_loss": "low"}, "threshold.* number"),
+        ({"train_loss": np.nan}, "finite number"),
+        ({"train_loss": 1, "above": "maybe"}, "above"),
         ({"train_loss": 1, "sustain": 0}, "sustain"),
     ],
 )
