@@ -231,7 +231,7 @@ def _table(
     path: Path, names: list[str], records: Iterator[list[str]], first: int, separator: str, decimal: str | None
 ) -> Table:
     """The records from row `first` on, without the blank ones."""
-    width, blocks, row, closed = len(names), [], first, False
+    width, blocks, row, closed, commas = len(names), [], first, False, False
     try:
         while block := list(islice(records, _BLOCK)):
             for number, record in enumerate(block, row) if max(map(len, block)) > width else ():
@@ -240,17 +240,17 @@ def _table(
             columns = islice(zip_longest(names, *block, fillvalue=""), width)  # The names pad a block of short rows.
             cells = list(map(str.strip, chain.from_iterable(columns)))
             blocks.append(np.array(cells, TEXT).reshape(width, -1)[:, 1:])
-            row, closed = row + len(block), not block[-1]
+            row, closed, commas = row + len(block), not block[-1], commas or "," in "".join(cells)
     except csv.Error:
         closed = False
     if not closed:
         raise InputError(f"{path} has a quotation mark that is never closed, or is not delimited text")
-    grid = np.concatenate(blocks, axis=1)
+    grid = np.concatenate(blocks, axis=1)[:, :-1]  # Without the closing row, a clean table needs no further copy.
     if not (filled := (grid != "").any(axis=0)).any():
         raise InputError(f"{path} has no rows below its header")
-    if separator != ";" and not _holding(grid, ",").any():
+    if separator != ";" and not commas:
         decimal = decimal or "."
-    return Table(path, names, list(grid), np.arange(first, row), separator, decimal).only(filled)
+    return Table(path, names, list(grid), np.arange(first, row - 1), separator, decimal).only(filled)
 
 
 def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:

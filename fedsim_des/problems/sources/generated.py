@@ -13,6 +13,7 @@ from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.sources.base import Generated
 
 Spread = Annotated[float, Field(ge=0, le=1e6)]
+_PIECE = 2**16
 
 
 class Synthetic(Generated, kind="synthetic"):
@@ -90,12 +91,13 @@ class Quadratic(Generated, kind="quadratic"):
         flat = rng.choice(self.dimension, round(self.flat * self.dimension), replace=False)
         splits = {}
         for name, size in _split_sizes(np.full(clients, self.terms), test, validation).items():
-            x = stream(seed, f"quadratic {name}").random((size.sum(), 2, self.dimension))
-            x[:, 0] = np.clip(shared + self.noise * x[:, 0], 1, 100)
-            x[:, 0, flat] = 1e-6
-            x[:, 1] *= 10
-            owners = np.repeat(np.arange(clients), size)
-            splits[name] = Rows(x.astype(dtype, copy=False), np.zeros((len(x), 1), dtype=dtype), owners)
+            x, draws = np.empty((size.sum(), 2, self.dimension), dtype), stream(seed, f"quadratic {name}")
+            # Drawn in float64 whatever the dtype, a piece at a time so that no second copy is held.
+            for piece in np.array_split(x, min(len(x), x.size // _PIECE + 1)):
+                curvature, centre = draws.random(piece.shape).swapaxes(0, 1)
+                piece[:, 0], piece[:, 1] = np.clip(shared + self.noise * curvature, 1, 100), 10 * centre
+                piece[:, 0, flat] = 1e-6
+            splits[name] = Rows(x, np.zeros((len(x), 1), dtype=dtype), np.repeat(np.arange(clients), size))
         return Dataset(splits["train"], "quadratic", 1, splits.get("test"), splits.get("validation"), range(clients))
 
 

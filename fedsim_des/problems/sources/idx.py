@@ -76,7 +76,7 @@ def parse_idx(content: bytes, name: str) -> NDArray:
     shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
     if len(content) != (expected := start + math.prod(shape) * dtype.itemsize):
         raise InputError(f"{name} is damaged: its header promises {expected:,} bytes, and it has {len(content):,}")
-    return np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
+    return np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
 def from_idx(arrays: list[NDArray]) -> Raw:
