@@ -5,7 +5,7 @@ key. `metrics` adds a column per metric, and `clients` one per drawn delay. Time
 """
 
 from hashlib import sha256
-from json import dumps
+from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,14 @@ COLUMNS: dict[str, dict[str, tuple[str, str]]] = {
         "share": ("float64", "Its weight in the objective"),
     },
 }
+
+
+def swept_value(stored: Any) -> Any:
+    """The value behind a cell of a swept column, which is JSON text where the key's values are not all alike."""
+    try:
+        return loads(stored)
+    except (TypeError, ValueError):
+        return stored
 
 
 def point_id(point: dict[str, Any], method: str) -> str:

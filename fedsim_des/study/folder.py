@@ -19,9 +19,9 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.tables import COLUMNS, model_path
+from fedsim_des.core.tables import COLUMNS, model_path, point_id
 from fedsim_des.study import checkpoint
-from fedsim_des.study.manifest import Manifest, describe, differences
+from fedsim_des.study.manifest import Manifest, describe, differences, retyped
 from fedsim_des.study.parts import encode
 from fedsim_des.study.plan import Group, Plan
 from fedsim_des.study.shift import Yield
@@ -81,11 +81,13 @@ class Folder:
         self.path, self.plan = path, plan
         self.manifest = describe(plan)
         self._lock = threading.Lock()
-        old = self._read_manifest()
+        stored = self._read_manifest()
+        old = retyped(stored, self.manifest)
         if causes := list(dict.fromkeys(differences(old, self.manifest) if old else ())):
             listed = "".join(f"\n  - {cause}" for cause in causes[:MOST_DIFFERENCES])
             advice = "To start afresh, choose another folder with --out, or delete this one."
             raise DifferentStudyError(f"{path} holds the results of a different study:{listed}\n{advice}")
+        self._retype(stored, old)
         existing = [Group(g["arm"], tuple(g["seeds"]), tuple(g["describes"])) for g in old.get("groups", ())]
         self.groups = plan.groups(existing)
         self.manifest["groups"] = [asdict(group) for group in self.groups]
@@ -93,7 +95,7 @@ class Folder:
 
     def begin(self, scenario_text: str) -> list[Progress]:
         """Record the study, and return its unfinished groups, each cut back to its checkpoint."""
-        self._write_manifest()
+        self._write_manifest(self.manifest)
         write_atomically(self.path / "scenario.yaml", scenario_text.encode())
         todo = [self._resume(group) for group in self.groups if not self._is_done(group)]
         parts = defaultdict(list)
@@ -135,12 +137,44 @@ class Folder:
         with self._lock:
             if new := [note for note in dict.fromkeys(notes) if note not in self.manifest["notes"]]:
                 self.manifest["notes"] += new
-                self._write_manifest()
+                self._write_manifest(self.manifest)
 
     def close(self) -> None:
         checkpoints = self.path / "checkpoints"
         if checkpoints.is_dir() and not any(checkpoints.iterdir()):
             checkpoints.rmdir()
+
+    def _retype(self, before: Manifest, after: Manifest) -> None:
+        """Rewrite the files of points whose values changed type: a table's parts must agree, and names hash them.
+
+        The manifest goes last, so the same command finishes this if it is interrupted.
+        """
+        moved = {
+            arm: (point_id(new["values"], method), {"method": method} | new["values"])
+            for old, new in zip(before.get("points", ()), after.get("points", ()), strict=True)
+            for method in old["methods"]
+            if (arm := point_id(old["values"], method)) != point_id(new["values"], method)
+        }
+        if not moved:
+            return
+        for path in list(self.path.glob("*/*")):
+            if (arm := path.stem.partition("-")[0]) not in moved:
+                continue
+            new_arm, keys = moved[arm]
+            renamed = path.with_name(path.name.replace(arm, new_arm))
+            if path.suffix == ".parquet":
+                with pq.ParquetFile(path) as file:
+                    table = file.read()
+                keys = {key: value for key, value in keys.items() if key in table.column_names}
+                if files := (table.schema.metadata or {}).get(b"files"):
+                    table = table.replace_schema_metadata({"files": files.decode().replace(arm, new_arm)})
+                write_atomically(renamed, encode(table.drop_columns(list(keys)), keys))
+            elif path.parent.name == "models":
+                path.replace(renamed)
+            path.unlink(missing_ok=True)
+        for group in after["groups"]:
+            group["arm"] = moved[group["arm"]][0] if group["arm"] in moved else group["arm"]
+        self._write_manifest(after)
 
     def _is_done(self, group: Group) -> bool:
         """A group is run again if a file of its has gone, or if a run crashed, as the cause may have passed."""
@@ -187,5 +221,5 @@ class Folder:
             raise DifferentStudyError(f"{path} is not the manifest of a result folder; choose another folder") from None
         return manifest
 
-    def _write_manifest(self) -> None:
-        write_atomically(self.path / "manifest.json", json.dumps(self.manifest, indent=1).encode())
+    def _write_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.path / "manifest.json", json.dumps(manifest, indent=1).encode())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedsim_des.core.options import plain
-from fedsim_des.core.tables import FORMAT_VERSION
+from fedsim_des.core.tables import FORMAT_VERSION, swept_value
 from fedsim_des.study.fingerprint import hashes, versions
 from fedsim_des.study.plan import Arm, Plan
 from fedsim_des.study.setup import Setup
@@ -36,17 +36,22 @@ def describe(plan: Plan) -> Manifest:
     return json.loads(json.dumps(manifest))
 
 
+def retyped(old: Manifest, new: Manifest) -> Manifest:
+    """`old` with its swept values as `new` writes them: 1 becomes 1.0 once 0.5 is swept too, and '1' beside 'full'."""
+    if any(old.get(key) != new[key] for key in ("format_version", "sweep")):
+        return old
+    cells = {cell for point in new["points"] for cell in point["values"].items()}
+    numbers = {(key, number): value for key, value in cells if isinstance(number := swept_value(value), int | float)}
+    values = [{key: numbers.get((key, value), value) for key, value in p["values"].items()} for p in old["points"]]
+    return old | {"points": [point | {"values": own} for point, own in zip(old["points"], values, strict=True)]}
+
+
 def differences(old: Manifest, new: Manifest) -> Iterator[str]:
     """Why the runs in a folder are not runs of the new study. More seeds, methods or sweep values are no reason."""
     for key in ("format_version", "timing_only", "device", "versions", "sweep"):
         yield from _changes(key, old.get(key), new[key])
     if old.get("sweep") != new["sweep"]:
         return
-    for key in new["sweep"]:
-        kinds = [type(manifest["points"][0]["values"][key]).__name__ for manifest in (old, new)]
-        if kinds[0] != kinds[1]:
-            yield f"the column {key} holds {kinds[0]} values, and the new list makes them {kinds[1]}"
-            return
     if dropped := sorted(set(old["seeds"]) - set(new["seeds"])):
         yield f"it also holds seeds {_short(dropped)}"
     points = {json.dumps(point["values"]): point for point in new["points"]}

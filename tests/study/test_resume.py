@@ -129,6 +129,39 @@ def test_added_seeds_and_methods_run_only_what_is_new(simulate):
 
 
 @pytest.mark.parametrize(
+    ("key", "first", "added", "method"),
+    [
+        ("defaults.lr", [1, 2], 0.5, {}),
+        ("defaults.batch_size", [4, 8], "full", {"tune": {"lr": [0.1, 1]}}),
+        ("server.detect_after", [1, 0.5], "2s", {"sampler": "statistical"}),
+    ],
+)
+def test_an_added_sweep_value_may_be_of_another_type(simulate, monkeypatch, key, first, added, method):
+    scenario = ROUGH | {
+        "seeds": 1,
+        "methods": {"m": {"cohort": 4} | method},
+        "tune": {"seeds": 1},
+        "stop": {"rounds": 2},
+    }
+    path = simulate(scenario | {"sweep": {key: first}}).folder
+    scenario |= {"sweep": {key: [*first, added]}}
+    fresh = simulate(scenario)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", lambda path, **_: path.name[0] == "." or sys.exit())
+        with pytest.raises(SystemExit):
+            simulate(scenario, out=path)
+    commit, computed = folder.Folder.commit, set()
+
+    def watched(self, state, done):
+        computed.add(self.plan.arms[state.group.arm].setup.values[key])
+        commit(self, state, done)
+
+    monkeypatch.setattr(folder.Folder, "commit", watched)
+    assert_same_results(simulate(scenario, out=path).folder, fresh.folder, fresh.tables)
+    assert computed == {added}
+
+
+@pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"set": {"defaults.local_steps": 4}}, "methods.sync.local_steps was 3 and is now 4"),
