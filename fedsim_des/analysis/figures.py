@@ -38,7 +38,7 @@ class Plots:
     def curves(self, metric: str = "train_loss", x: str = "time", point: Point = None) -> Figure:
         """A metric against time, cost, local cost, rounds, energy, money or bytes: medians, and quartiles shaded."""
         index = self._results.point_index(point)
-        rows = self._at(self._results.curves(metric, x), index).replace([np.inf, -np.inf], np.nan)
+        rows = self._results.rows_at(self._results.curves(metric, x), index).replace([np.inf, -np.inf], np.nan)
         figure, axes = _figure(3)
         lines, shade = {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
         for method, own in rows.groupby("method", sort=False):
@@ -67,10 +67,9 @@ class Plots:
 
     def comparison(self, measure: str = "time", target: Wanted = None, point: Point = None) -> Figure:
         """Each method's amount to the target, with its 95% interval and a mark for every seed."""
-        index = self._results.point_index(point)
-        runs = self._at(self._results.to_target(target), index)
+        runs = self._results.rows_at(self._results.to_target(target), point)
         rows, column = self._estimates(measure, target)
-        rows = self._at(rows, index).sort_values([column, "missed"], kind="stable")
+        rows = self._results.rows_at(rows, point).sort_values([column, "missed"], kind="stable")
         figure, axes = _rows_figure(rows["method"])
         marks = {}
         for y, row in enumerate(rows.to_dict("records")):
@@ -113,7 +112,7 @@ class Plots:
 
     def time_breakdown(self, point: Point = None) -> Figure:
         """Where the time of a mean job went."""
-        rows = self._at(self._results.activity.time_breakdown(), self._results.point_index(point))
+        rows = self._results.rows_at(self._results.activity.time_breakdown(), point)
         figure, axes = _rows_figure(rows["method"])
         left, bars = np.zeros(len(rows)), {}
         for phase, colour in _PHASE_COLOURS.items():
@@ -169,7 +168,7 @@ class Plots:
 
     def progress(self, point: Point = None) -> Figure:
         """Rounds done against simulated time, a line for each of the first 20 seeds."""
-        rows = self._at(self._results.metrics, self._results.point_index(point))
+        rows = self._results.rows_at(self._results.metrics, point)
         rows = rows[rows["seed"].isin(rows["seed"].unique()[:20])]
         figure, axes = _figure(3)
         lines = {}
@@ -186,9 +185,6 @@ class Plots:
         if measure + suffix not in rows:
             raise InputError(unknown("measure", measure, [n.removesuffix(suffix) for n in rows if n.endswith(suffix)]))
         return rows, measure + suffix
-
-    def _at(self, rows: pd.DataFrame, point: int) -> pd.DataFrame:
-        return rows[self._results.points_of(rows) == point]
 
     def _style(self, method: Any) -> dict[str, Any]:
         lap, place = divmod(self._results.methods.index(method), len(_COLOURS))

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property, wraps
+from math import isclose
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec
 
@@ -13,7 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.core.tables import COLUMNS, FORMAT_VERSION
+from fedsim_des.core.tables import COLUMNS, FORMAT_VERSION, swept_value
+from fedsim_des.core.units import parse_quantity
 
 Point = Mapping[str, Any] | int | None
 """A sweep point: enough of its values to single it out, or its position. None will do if there is only one."""
@@ -109,16 +112,12 @@ class Folder:
 
     def point_index(self, point: Point) -> int:
         """The position of a sweep point."""
-        if isinstance(point, int):
-            matches = [point] if 0 <= point < len(self.points) else []
+        if isinstance(point, int | np.integer):
+            matches = [int(point)] if 0 <= point < len(self.points) else []
         else:
             for key in (point or {}).keys() - set(self.sweep):
                 raise InputError(unknown("swept key", key, self.sweep))
-            matches = [
-                index
-                for index, candidate in enumerate(self.points)
-                if all(_same(candidate["values"][key], value) for key, value in (point or {}).items())
-            ]
+            matches = self._fitting(point or {}, _same) or self._fitting(point or {}, _same_amount)
         if len(matches) != 1:
             choices = ", ".join(str(candidate["values"]) for candidate in self.points[:8])
             raise InputError(f"point={point} fits {len(matches)} sweep points. Give one such as: {choices}")
@@ -145,6 +144,10 @@ class Folder:
     def points_of(self, frame: pd.DataFrame) -> np.ndarray:
         """The sweep point of each row of a frame that has the swept columns."""
         return self._codes(self._key_table(frame)) // (len(self.methods) * len(self._seeds))
+
+    def rows_at(self, frame: pd.DataFrame, point: Point) -> pd.DataFrame:
+        """Those rows of a frame with the swept columns that belong to one sweep point."""
+        return frame[self.points_of(frame) == self.point_index(point)]
 
     def runs_of(self, frame: pd.DataFrame) -> np.ndarray:
         """The run of each row of a table; -1 where that run has not finished."""
@@ -180,6 +183,10 @@ class Folder:
         ]
         totals = pd.concat(parts).groupby(level=levels).sum(min_count=1)
         return totals if by else totals.reindex(range(len(self.runs)))
+
+    def _fitting(self, wanted: Mapping[str, Any], same: Callable[[Any, Any], bool]) -> list[int]:
+        values = (point["values"] for point in self.points)
+        return [index for index, own in enumerate(values) if all(same(own[key], wanted[key]) for key in wanted)]
 
     def _dataset(self, name: str) -> ds.Dataset:
         if name not in self._datasets:
@@ -255,11 +262,15 @@ def _gathered(scanner: ds.Scanner) -> Iterator[pa.Table]:
 
 
 def _same(stored: Any, given: Any) -> bool:
-    """Whether a swept column's value, which may be JSON text, is the one that the user means."""
-    try:
-        return stored == given or json.loads(stored) == given
-    except (TypeError, ValueError):
-        return False
+    return given in (stored, swept_value(stored))
+
+
+def _same_amount(stored: Any, given: Any) -> bool:
+    """As in a scenario, 2 is also `2s` or `2000ms`."""
+    for unit in ("s", "B", "J", "B/s", "W"):
+        with suppress(ValueError):
+            return isclose(*(parse_quantity(value, unit, bare=unit) for value in (stored, given)))
+    return _same(stored, given)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

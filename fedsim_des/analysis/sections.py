@@ -54,7 +54,7 @@ def time_spent(results: Results, comparison: Comparison) -> Blocks:
     timeline = results.plot.timeline(comparison.leader, point=comparison.point)
     yield Picture("timeline", "The first jobs of one run.", timeline)
     run = results.runs.iloc[results.run_index(comparison.leader, point=comparison.point)]
-    held = _at(results, results.activity.stragglers(), comparison)
+    held = results.rows_at(results.activity.stragglers(), comparison.point)
     held = held[(held["method"] == run["method"]) & (held["seed"] == run["seed"])].head(5)
     rows = [
         [str(row.client), plain(row.group), str(row.contacts), number(row.seconds), percent(row.share)]
@@ -66,7 +66,7 @@ def time_spent(results: Results, comparison: Comparison) -> Blocks:
 
 def clients(results: Results, comparison: Comparison) -> Blocks:
     shares = pd.concat([results.activity.fairness(), results.activity.waste().drop(columns=results.keys)], axis=1)
-    shares = _at(results, shares, comparison)
+    shares = results.rows_at(shares, comparison.point)
     names = {"coverage": "clients used", "jain": "evenness", "slowest_tenth": "held up by a tenth"}
     for name in ("late", "dropped", "wasted_time", "wasted_bytes", "wasted_energy"):
         if (shares[name] > 0).any():
@@ -76,7 +76,7 @@ def clients(results: Results, comparison: Comparison) -> Blocks:
         " waiting for the worst tenth of clients. Wasted work is that of jobs that were not used."
     )
     yield _percentages(caption, shares, ["method"], names)
-    groups = _at(results, results.activity.groups(), comparison)
+    groups = results.rows_at(results.activity.groups(), comparison.point)
     if groups["group"].nunique() > 1:
         names = {name: name.replace("_", " ") for name in groups.dropna(axis=1, how="all") if name.startswith("of_")}
         yield _percentages("Each group's shares under each method.", groups, ["method", "group"], names)
@@ -91,7 +91,7 @@ def sampling(results: Results, comparison: Comparison) -> Blocks:
 
 def setup(results: Results, comparison: Comparison) -> Blocks:
     yield comparison.setup()
-    fleet = _at(results, results.clients, comparison)
+    fleet = results.rows_at(results.clients, comparison.point)
     drawn = [
         name for name in fleet.select_dtypes("number") if name not in {*results.sweep, "seed", *COLUMNS["clients"]}
     ]
@@ -121,10 +121,6 @@ def overview(results: Results) -> Iterator[Picture]:
         for measure in ("time", "cost"):
             caption = f"{measure.capitalize()} across the sweep, with 95% intervals. A gap: too few seeds got there."
             yield Picture(f"sweep-{measure}", caption, results.plot.sweep(measure))
-
-
-def _at(results: Results, rows: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
-    return rows[results.points_of(rows) == comparison.point]
 
 
 def _percentages(caption: str, rows: pd.DataFrame, labels: list[str], names: dict[str, str]) -> Table:

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -44,6 +45,16 @@ def test_a_point_is_picked_by_enough_of_its_values(swept):
     for point, message in [(None, "fits 3"), ({"defaults.lr": 7}, "fits 0"), ({"lr": 1}, "unknown swept key")]:
         with pytest.raises(InputError, match=message):
             swept.point_index(point)
+
+
+def test_a_point_is_picked_by_a_quantity_in_any_unit(folder):
+    points = [{"fleet.compute": value} for value in ("2s", "100ms", "60", "1min")]
+    results = folder({"runs": [{"method": "a", "seed": 0} | point for point in points]}, points=points)
+    found = [results.point_index({"fleet.compute": value}) for value in (2, "2000ms", 0.1, 60, "1min")]
+    assert found == [0, 0, 1, 2, 3]
+    assert results.point_index(np.int64(1)) == 1
+    with pytest.raises(InputError, match="fits 0"):
+        results.point_index({"fleet.compute": "2MB"})
 
 
 def test_a_model_is_found_by_method_seed_and_point(swept):
