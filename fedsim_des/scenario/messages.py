@@ -1,5 +1,6 @@
 """Turning a validation error into a message with file, line, key and value."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from fedsim_des.core.errors import InputError
 
 Key = tuple[str | int, ...]
 MOST_SHOWN = 8
+_WITH_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d+")
 
 
 class LocatedError(InputError):
@@ -51,6 +53,10 @@ class Origin:
             raised = problem.get("ctx", {}).get("error")
             key = (*prefix, *problem["loc"], *getattr(raised, "key", ()))
             cause = str(raised) if isinstance(raised, Exception) else _reword(problem["msg"])
+            if problem["type"] == "int_parsing":
+                cause = "should be a whole number" + " without quotes" * bool(
+                    _WITH_EXPONENT.fullmatch(str(problem["input"]))
+                )
             if problem["type"] == "missing":
                 key, cause = key[:-1], f"the key '{key[-1]}' is missing" if isinstance(key[-1], str) else "too short"
             causes.setdefault(self._find(key)[1], {})[cause] = None

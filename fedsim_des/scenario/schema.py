@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
+from fedsim_des.core.errors import unknown
 from fedsim_des.core.options import Options
 from fedsim_des.core.target import Target
 from fedsim_des.core.units import Positive, Quantity, Size, parse_quantity
@@ -18,6 +19,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 def _seed_list(seeds: Any) -> Any:
+    if isinstance(seeds, str | float):
+        raise ValueError("should be a count of seeds, in plain digits without quotes, or a list of them")
     if isinstance(seeds, int) and not 1 <= seeds <= MAX_SEEDS:
         raise ValueError(f"a count of seeds is from 1 to {MAX_SEEDS:,}; write [{seeds}] for that one seed")
     return range(seeds) if isinstance(seeds, int) else seeds
@@ -33,18 +36,19 @@ SeedList = Annotated[tuple[Seed, ...], Field(min_length=1, max_length=MAX_SEEDS)
 Seeds = Annotated[SeedList, BeforeValidator(_seed_list, json_schema_input_type=int | list[int])]
 
 
+_INTERVAL_UNITS = {"rounds": "round", "time": "s", "cost": "cost"}
+
+
 def _interval(value: Any) -> Quantity:
     if isinstance(value, Mapping) and len(value) == 1:
         ((name, amount),) = value.items()
-        value = f"{amount} {name}" if name in ("rounds", "cost") else f"{amount}s" if _is_number(amount) else amount
+        if name not in _INTERVAL_UNITS:
+            raise ValueError(unknown("key", name, _INTERVAL_UNITS))
+        value = amount if name == "time" and isinstance(amount, str) else f"{amount} {_INTERVAL_UNITS[name]}"
     interval = parse_quantity(value, "round", "s", "cost", bare="round")
     if interval <= 0 or (interval.unit == "round" and not interval.is_integer()):
         raise ValueError("must be above zero, and whole if it counts rounds")
     return interval
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
 
 
 class Evaluate(Options):
