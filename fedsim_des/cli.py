@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import gc
 import io
 import json
 import sys
@@ -48,11 +49,14 @@ def run(
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no report.html or plot.")] = False,
 ) -> None:
     """Run every method on every seed. The same command resumes."""
+    gc.disable()  # The libraries hold no garbage, and would be scanned again and again: as they load, and at exit.
     from rich.console import Console
 
     from fedsim_des.analysis.console import print_summary
     from fedsim_des.study import running
 
+    gc.freeze()
+    gc.enable()
     try:
         results = running.run(
             scenario,
