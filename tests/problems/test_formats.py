@@ -103,7 +103,7 @@ def test_idx_types_and_damage(load, refused, tmp_path):
 def write_leaf(path, **users):
     content = {
         "users": list(users),
-        "num_samples": [len(y) for _, y in users.values()],
+        "num_samples": [float(len(y)) for _, y in users.values()],
         "user_data": {name: {"x": x, "y": y} for name, (x, y) in users.items()},
     }
     path.parent.mkdir(exist_ok=True)

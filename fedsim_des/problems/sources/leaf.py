@@ -75,7 +75,8 @@ def _users(path: Path) -> list[Rows]:
     except (KeyError, TypeError, AttributeError):
         raise InputError(f'{path} is not LEAF JSON: expected {{"user_data": {{USER: {{"x": [], "y": []}}}}}}') from None
     for name, count in stated.items():
-        if str(count) != str(held := users[name][2] if name in users else 0):
+        held = users[name][2] if name in users else 0
+        if count not in (held, str(held)):
             raise InputError(f"{path}: num_samples gives user '{name}' {count!r} rows, but it has {held}")
     return [_rows(x, y, name, f"{path}, user '{name}'") for name, (x, y, count) in users.items() if count or x]
 
