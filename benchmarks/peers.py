@@ -1,4 +1,4 @@
-"""Four workloads beside a plain PyTorch loop, pfl and FedJAX."""
+"""Each workload beside a plain PyTorch loop, pfl and FedJAX."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +21,10 @@ CONTESTS = {
     "logistic-wide": Contest({1: 3}, 10),
     "mlp": Contest({1: 1.5}, 6),
     "lenet": Contest({1: 2.5}, 3),
+    "logistic-odd": Contest({1: 10}, 10),
+    "logistic-wide-1000-rows": Contest({1: 3}, 10),
+    "mlp-odd": Contest({1: 1.5}, 6),
+    "mlp-1000-rows": Contest({1: 1.5}, 6),
 }
 
 

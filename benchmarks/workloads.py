@@ -1,6 +1,6 @@
 """The FedAvg workloads that every trainer runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,12 @@ WORKLOADS = {
     "embedding": Workload((12,), 10, "embedding", tokens=True, rows=50),
     "lstm": Workload((12,), 10, "lstm", cohort=4, tokens=True, rows=50),
     "transformer": Workload((12,), 10, "transformer", cohort=4, tokens=True, rows=50),
+}
+WORKLOADS |= {
+    # Too many rows for the dual form or for the caches, and shapes that fit no register.
+    **{f"{name}-1000-rows": replace(WORKLOADS[name], rows=1000) for name in ("logistic-wide", "mlp")},
+    "logistic-odd": Workload((131,), 3, "logistic", cohort=7, products=(131 * 3,), rows=333),
+    "mlp-odd": Workload((37,), 45, "mlp", cohort=3, products=(37 * 200, 200 * 200, 200 * 45), rows=90),
 }
 FLEET = {
     "compute": {"kind": "lognormal", "median": "20ms/step", "sigma": 0.5, "per": "job"},

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.core.typing import signature
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 LANES, GROUP = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 4)
@@ -20,6 +20,7 @@ LANES, GROUP = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEAT
 STRIP = LANES * GROUP
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _MATRIX = types.float32[:, :]
+intrinsic: Any = extending.intrinsic  # Callers leave out the first argument, which a type checker cannot know.
 
 
 class Vector(types.Type):

@@ -24,7 +24,7 @@ from fedsim_des.engine.simd import (
 )
 
 TILE = 4
-inner = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inner = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
 """For functions that only compiled code calls."""
 
 
