@@ -7,7 +7,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Component
@@ -44,6 +44,9 @@ class Distribution(Component, Source, family="distribution"):
         if not isinstance(name, str) or name.lower() in (*cls.kinds, "trace"):
             return value
         name = name.lower().removeprefix("scipy.stats").lstrip(":.")
+        if name in ("normal", "gaussian"):
+            message = "write a normal distribution as SciPy does, with `loc` for its mean and `scale` for its deviation"
+            raise InputError(f"{message}: {{kind: norm, loc: 2s, scale: 0.5s}}", ("kind",))
         if ":" in name or _scipy_family(name) is None:
             return value
         shared = {key: options.pop(key) for key in ("loc", "scale", "per") if key in options}
@@ -162,16 +165,23 @@ class SciPy(Distribution, kind="scipy"):
     scale: Annotated[Level, Positive] = 1
     """Multiplies each draw, and gives it its unit."""
 
+    @field_validator("shapes", mode="before")
+    @classmethod
+    def _named_as_in_scipy(cls, given: Any, info: ValidationInfo) -> Any:
+        """Names are checked before values, so that `mean: 1s` is refused for its name and not for its unit."""
+        if isinstance(given, Mapping) and (family := _scipy_family(info.data.get("name", ""))):
+            shapes = (family.shapes or "").replace(",", " ").split()
+            if strange := [name for name in given if name not in shapes]:
+                valid = [*shapes, "loc", "scale", "per"]
+                raise InputError(unknown(f"option of {family.name}:", strange[0], valid), (strange[0],))
+            if missing := [name for name in shapes if name not in given]:
+                raise ValueError(f"{family.name} needs {', '.join(missing)}")
+        return given
+
     @model_validator(mode="after")
     def _exists(self) -> Self:
-        family = _scipy_family(self.name)
-        if family is None:
+        if _scipy_family(self.name) is None:
             raise InputError(f"scipy.stats has no distribution '{self.name}'", ("name",))
-        shapes = (family.shapes or "").replace(",", " ").split()
-        for name in sorted(self.shapes.keys() - set(shapes)):
-            raise InputError(unknown(f"option of {self.name}:", name, [*shapes, "loc", "scale", "per"]), (name,))
-        if missing := [name for name in shapes if name not in self.shapes]:
-            raise ValueError(f"{self.name} needs {', '.join(missing)}")
         negative = self._frozen()[1]
         if math.isnan(negative):
             raise ValueError(f"scipy.stats.{self.name} is not defined for these parameters")

@@ -90,7 +90,6 @@ class Fleet:
         present = [part.group for part in self.parts]
         self.has_power = any(group.power for group in present)
         self.has_price = any(group.price for group in present)
-        self.can_lose_jobs = any(group.dropout or group.availability for group in present)
         self.needs_payload = any(group.is_rate(link) for group in present for link in LINKS) or any(
             np.any(typical.get("price_per_byte", 0)) for typical in self._typical
         )

@@ -32,7 +32,7 @@ def _as_profile(value: Any) -> Profile | None:
             return None if measured else Profile.model_validate(value)
         if kind.lower() not in Distribution.kinds and Distribution.expand(value) is value:
             message = unknown("distribution or profile", kind, [*Distribution.kinds, *Profile.kinds])
-            raise InputError(message, ("kind",) if isinstance(value, Mapping) else ())
+            raise InputError(f"{message}, or any name in scipy.stats", ("kind",) if isinstance(value, Mapping) else ())
         return None
     code = Profile.find(kind)
     return Profile.model_validate(value) if isinstance(code, type) and issubclass(code, Profile) else None

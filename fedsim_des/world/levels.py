@@ -59,7 +59,10 @@ def _levels(value: Any, key: Key = ()) -> Iterator[tuple[Key, Quantity]]:
 def check_levels(options: Options, units: tuple[str, ...], bare: str | None) -> None:
     """Refuse levels that are not all in the same one of `units`. A bare zero fits any."""
     found = set()
+    needs_unit = any(level.unit in units and level.unit != bare for _, level in _levels(options) if level.unit)
     for key, level in _levels(options):
+        if key[0] not in options.model_fields_set and level and not level.unit and needs_unit:
+            raise InputError(f"needs '{key[0]}' too, with a unit: its default is the plain number {level:g}")
         try:
             if level or level.unit:
                 found.add(parse_quantity(level, *units, bare=bare).unit)

@@ -42,6 +42,13 @@ def test_a_fleet_is_written_back_as_it_was_read_and_runs(spec):
         ({"compute": ["1s", "1s/step"]}, "of one kind"),
         ({"compute": "diurnal"}, "only 'speed', 'download' and 'upload'"),
         ({"compute": {"kind": "exponental", "mean": 1}}, "Did you mean 'exponential'"),
+        ({"compute": {"kind": "weibull"}}, "any name in scipy.stats"),
+        ({"compute": {"kind": "normal", "mean": 1}}, "kind: norm, loc"),
+        ({"upload": {"kind": "diurnal", "base": "Gaussian"}}, "kind: norm, loc"),
+        ({"compute": {"kind": "norm", "mean": "1s"}}, "unknown option of norm: 'mean'"),
+        ({"upload": {"kind": "norm", "loc": "5Mbit/s"}}, "needs 'scale' too"),
+        ({"upload": {"kind": "diurnal", "low": "5Mbit/s"}}, "needs 'high' too"),
+        ({"upload": {"kind": "diurnal", "high": "5Mbit/s"}}, "needs 'low' too"),
         ({"compute": {"mean": 1}}, "needs a 'kind'"),
         ({"compute": {"kind": "exponential", "mean": "1Mbit/s"}}, "does not fit"),
         ({"compute": {"kind": "uniform", "low": 2, "high": 1}}, "less than 'low'"),
@@ -104,7 +111,7 @@ def test_columns_and_flags():
     assert columns["group"].tolist() == ["phones", "phones", "group1"]
     np.testing.assert_equal(columns["compute_per_step"], [0.001, 0.002, np.nan])
     np.testing.assert_equal(columns["upload_rate"], [np.nan, np.nan, 1e6])
-    assert (fleet.needs_payload, fleet.can_lose_jobs, fleet.has_power) == (True, False, False)
+    assert (fleet.needs_payload, fleet.has_power) == (True, False)
     assert not fleet_of({"upload": 1}).needs_payload
 
 
