@@ -1,5 +1,6 @@
 """The trace readers."""
 
+import gzip
 import json
 import os
 import pickle
@@ -115,6 +116,12 @@ def test_fedscale_check_value(trace, protocol):
     job = run_one(spec, steps=20, samples=600, down=2**20, up=2**20)
     assert (job.download_end, job.compute_end, job.end) == (NS, 91 * NS, 92 * NS)
     assert groups_of(plain(groups_of(spec))) == groups_of(spec)
+
+
+def test_json_may_be_compressed(tmp_path):
+    path = tmp_path / "devices.json.gz"
+    path.write_bytes(gzip.compress(b'{"1": {"computation": 50, "communication": 8192}}'))
+    assert run_one({"compute": {"kind": "fedscale", "path": path}}, steps=20, samples=600).end == 90 * NS
 
 
 def test_a_pickle_cannot_run_code(trace, tmp_path):

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 
 from fedsim_des.world.distributions import Distribution, Drawn
 from fedsim_des.world.draws import Site, fold, uniform
-from fedsim_des.world.traces.files import LeftOut, Reader, Unit, in_id_order, numbers, one, read_devices
+from fedsim_des.world.traces.files import LeftOut, Reader, Unit, in_id_order, is_number, one, read_devices
 from fedsim_des.world.traces.text import TextReader, rows_by_client
 
 _FORWARD_PASSES = 3
@@ -38,11 +38,13 @@ class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
         return Drawn(kilobits * _KILOBIT if self.column == "communication" else milliseconds * _FORWARD_PASSES / 1000)
 
     def _read(self, path: Path, left_out: LeftOut) -> np.ndarray:
-        def capacity(name: Any, record: Any) -> np.ndarray:
-            values = [record.get("computation"), record.get("communication")] if isinstance(record, dict) else None
-            return numbers(name, values, "the numbers 'computation' and 'communication'")
-
-        devices = np.array([capacity(*device) for device in read_devices(path).items()])
+        values = []  # One flat list: an object for each device would keep the garbage collector busy.
+        for name, record in read_devices(path).items():
+            pair = (record.get("computation"), record.get("communication")) if isinstance(record, dict) else None
+            if not (pair and all(map(is_number, pair))):
+                raise ValueError(f"device {str(name)[:40]}: expected the numbers 'computation' and 'communication'")
+            values += pair
+        devices = np.array(values, float).reshape(-1, 2)
         return left_out.keep_usable(devices, (devices > 0).all(axis=1))
 
 

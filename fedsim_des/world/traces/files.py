@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.files import Loaded, load_once, reading, stamps
+from fedsim_des.core.files import Loaded, load_once, read_bytes, reading, stamps
 from fedsim_des.core.options import Options, UserPath
 from fedsim_des.core.units import Quantity, parse_quantity
 from fedsim_des.world.levels import Source
@@ -162,7 +162,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def read_devices(path: Path) -> dict[Any, Any]:
     """A mapping from device ids to their records, from JSON or from a pickle of plain data."""
-    data = path.read_bytes()
+    data = read_bytes(path)
     pickled = data.startswith((b"\x80", b"(d", b"}", b"c"))
     try:
         devices = _PlainUnpickler(io.BytesIO(data)).load() if pickled else json.loads(data)
@@ -176,17 +176,19 @@ def read_devices(path: Path) -> dict[Any, Any]:
 def in_id_order(devices: dict[Any, T]) -> dict[Any, T]:
     """Sorted by id if all ids are whole numbers, and else as they came."""
     numbered = all(isinstance(name, int | str) and str(name).isdecimal() for name in devices)
-    return dict(sorted(devices.items(), key=lambda item: int(item[0]))) if numbered else devices
+    return {name: devices[name] for name in sorted(devices, key=int)} if numbered else devices
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value of a JSON file or a pickle fits a float. `null` does, as NaN."""
+    return type(value) is float or value is None or (type(value) is int and abs(value) < 1e300)
 
 
 def numbers(device: Any, values: Any, expected: str, width: int = 0) -> np.ndarray:
     """A device's list of numbers, or of rows of `width` numbers. `null` becomes NaN."""
     rows = values if width else [values]
     flat = isinstance(rows, list | tuple) and all(
-        isinstance(row, list | tuple)
-        and len(row) == (width or len(row))
-        and all(type(value) is float or value is None or (type(value) is int and abs(value) < 1e300) for value in row)
-        for row in rows
+        isinstance(row, list | tuple) and len(row) == (width or len(row)) and all(map(is_number, row)) for row in rows
     )
     if not flat:
         raise ValueError(f"device {str(device)[:40]}: expected {expected}")
