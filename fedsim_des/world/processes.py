@@ -1,4 +1,4 @@
-"""Stationary random processes that can be read at any time at constant cost, and so keep no state."""
+"""Stationary random processes that can be read at any time at constant cost, and so have no state to save."""
 
 import heapq
 import math
@@ -123,9 +123,14 @@ class ChainCurve(Curve):
     values: Sequence[float]
     key: int
     mean: float
+    _known: tuple[int, int, int] = (0, 0, 0)
+    """The state, start and end of the stretch last looked up. A path that a group shares is asked again and again."""
 
     def segment(self, time: int) -> tuple[float, int]:
-        state, until = self.chain.stay(self.key, time)
+        state, since, until = self._known
+        if not since <= time < until:
+            state, until = self.chain.stay(self.key, time)
+            self._known = state, time, until
         return self.values[state], until
 
 

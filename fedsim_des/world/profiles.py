@@ -160,8 +160,11 @@ class _Random(Profile):
     """One path for the whole `group`, or an independent one for each `client`."""
 
     def _paths(self, site: Site, path: Callable[[int], Curve]) -> Curves:
-        key, own = site.run_key(), self.per == "client"
-        return lambda index: path(fold(key, site.first + index * own))
+        key = site.run_key()
+        if self.per == "client":
+            return lambda index: path(fold(key, site.first + index))
+        shared = path(fold(key, site.first))
+        return lambda index: shared
 
 
 class Markov(_Random, kind="markov"):
