@@ -80,14 +80,16 @@ class Asynchronous(ClientOptions, Sampled):
     async def init(self, fed: Federation) -> AsyncState:
         return AsyncState(fed.model.x, self.sampler.init(fed))
 
-    async def next_reply(self, state: AsyncState, fed: Federation) -> Reply:
-        """Fill the free places with the current model, and wait for a reply."""
-        while True:
-            while not fed.news_waiting and (vacant := self.concurrency - fed.in_flight) > 0:
+    async def collect(self, state: AsyncState, fed: Federation, count: int) -> list[Reply]:
+        """The next `count` replies to arrive. Meanwhile, each free place is filled with a job on the current model."""
+        work = self.descent(fed, state.x, prox=self.prox, optimizer=self.optimizer)
+        replies: list[Reply] = []
+        while len(replies) < count:
+            while (vacant := self.concurrency - fed.in_flight) > 0 and not fed.news_waiting:
                 selection = await self.sampler.choose(state.sampler, fed, vacant)
                 if not len(selection.clients):
                     break
-                fed.send(selection, self.descent(fed, state.x, prox=self.prox, optimizer=self.optimizer))
+                fed.send(selection, work)
             reply = fed.receive(or_online=fed.in_flight < self.concurrency)
             if reply is None:
                 continue
@@ -97,7 +99,8 @@ class Asynchronous(ClientOptions, Sampled):
             if self.sampler.needs:
                 await fed.use([reply], ahead=True)
             self.sampler.observe(state.sampler, reply)
-            return reply
+            replies.append(reply)
+        return replies
 
     def discount(self, reply: Reply) -> float:
         return self.staleness.factor(reply.staleness or 0)
@@ -110,7 +113,7 @@ class FedAsync(Asynchronous, kind="fedasync"):
     """The mixing weight of a fresh reply."""
 
     async def step(self, state: AsyncState, fed: Federation) -> AsyncState:
-        reply = await self.next_reply(state, fed)
+        (reply,) = await self.collect(state, fed, 1)
         await fed.use([reply], ahead=True)
         reply.weight = self.alpha * self.discount(reply)
         return replace(state, x=state.x + reply.weight * (reply.x - state.x))
@@ -125,7 +128,7 @@ class FedBuff(Asynchronous, kind="fedbuff"):
     """How the server applies the mean update."""
 
     async def step(self, state: AsyncState, fed: Federation) -> AsyncState:
-        replies = [await self.next_reply(state, fed) for _ in range(self.buffer)]
+        replies = await self.collect(state, fed, self.buffer)
         await fed.use(replies)
         for reply in replies:
             reply.weight = self.discount(reply) / self.buffer
