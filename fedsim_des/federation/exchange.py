@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,6 +128,18 @@ class Exchange:
         if cancel:
             self.world.cancel(reply.job)
             self._discard(self.books.flight.pop(reply.job.id))
+
+    def cancel(self, client: int) -> None:
+        """Give up a client's job, even one that has ended and waits in the inbox."""
+        books = self.books
+        reply = next((reply for reply in chain(books.flight.values(), books.inbox) if reply.client == client), None)
+        if reply is None:
+            raise ValueError(f"client {client} has no job to cancel")
+        if reply.job.id in books.flight:
+            self.abandon(reply, cancel=True)
+        else:
+            books.inbox.remove(reply)
+            self._discard(reply)
 
     def count_fruitless(self, cause: str) -> None:
         self.books.fruitless += 1

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -92,8 +93,9 @@ class Federation:
         """The clients that hold data and are online and idle."""
         return self._roster.available()
 
-    def is_available(self, clients: ArrayLike) -> NDArray[np.bool_]:
-        return self._roster.is_available(np.asarray(clients, dtype=np.int64))
+    def is_available(self, clients: ArrayLike | None = None) -> NDArray[np.bool_]:
+        """Whether each of these clients, or each of all, is available."""
+        return self._roster.is_available(None if clients is None else np.asarray(clients, dtype=np.int64))
 
     def any_available(self) -> bool:
         return self._roster.any_available(len(self.exchange.books.flight))
@@ -154,9 +156,8 @@ class Federation:
         return self.exchange.take() if inbox else None
 
     def cancel(self, client: int) -> None:
-        """Stop a client's job in flight, and free the client. What it has spent stays spent."""
-        (reply,) = (reply for reply in self.exchange.books.flight.values() if reply.client == client)
-        self.exchange.abandon(reply, cancel=True)
+        """Give up a job that has not been received, and free its client. What it has spent stays spent."""
+        self.exchange.cancel(client)
 
     async def use(self, replies: list[Reply], ahead: bool = False) -> None:
         """Mark arrived replies as used in this round, and compute their numbers.
@@ -263,11 +264,13 @@ class Federation:
         """Take as many available clients off the queue as one contact can reach."""
         clients: list[int] = []
         skipped: list[int] = []
-        while todo and (room := min(self.setting.capacity - len(clients), len(todo))):
-            candidates = np.array([todo.popleft() for _ in range(room)])
-            free = self._roster.is_available(candidates)
-            clients += candidates[free].tolist()
-            skipped += candidates[~free].tolist()
+        capacity = self.setting.capacity
+        while todo and len(clients) < capacity:
+            # The longer the search has been, the further it looks ahead at once.
+            ahead = np.fromiter(islice(todo, capacity + len(skipped)), np.int64)
+            for free in self._roster.is_available(ahead).tolist():
+                if len(clients) < capacity:
+                    (clients if free else skipped).append(todo.popleft())
         todo += skipped
         return clients
 

@@ -14,19 +14,24 @@ class Roster:
         self.world = world
         self.holds_data = shares > 0
         self.members = np.flatnonzero(self.holds_data)
+        self._present, self._present_at = self.holds_data, -1
 
-    def is_available(self, clients: Ids) -> NDArray[np.bool_]:
-        free = self.holds_data[clients] & ~self.world.busy[clients]
-        return free if self.world.always_online else free & self.world.online(clients)
+    def is_available(self, clients: Ids | None = None) -> NDArray[np.bool_]:
+        if clients is None:
+            return self._all_present() & ~self.world.busy
+        world = self.world
+        known = world.always_online or self._present_at == world.now
+        present = self._present[clients] if known else self.holds_data[clients] & world.online(clients)
+        return present & ~world.busy[clients]
 
     def available(self) -> Ids:
-        return self.members[self.is_available(self.members)]
+        return np.flatnonzero(self.is_available())
 
     def any_available(self, busy: int) -> bool:
         if self.world.always_online:
             return busy < len(self.members)
         spread = self.members[:: max(1, len(self.members) // 256)]
-        return bool(self.is_available(spread).any() or self.is_available(self.members).any())
+        return bool(self.is_available(spread).any() or self.is_available().any())
 
     def draw(self, rng: np.random.Generator, count: int, replacement: bool) -> Ids:
         """Uniform draws from the available clients, in random order; all of them if there are too few."""
@@ -49,6 +54,14 @@ class Roster:
         """The tick at which the next of these clients, or of all, comes online; None if none ever does."""
         if self.world.always_online:
             return None
-        clients = self.members if clients is None else clients
-        offline = clients[~self.world.online(clients)]
+        if clients is None:
+            offline = np.flatnonzero(self.holds_data & ~self._all_present())
+        else:
+            offline = clients[~self.world.online(clients)]
         return self.world.next_online(offline) if len(offline) else None
+
+    def _all_present(self) -> NDArray[np.bool_]:
+        """Who holds data and is online. That takes a pass over the fleet, so it is kept while the clock stands."""
+        if not self.world.always_online and self._present_at != self.world.now:
+            self._present, self._present_at = self.holds_data & self.world.online(), self.world.now
+        return self._present

@@ -27,7 +27,7 @@ class Distribution:
         """`count` draws from q, renormalised over the available clients."""
         rng, q, cumulative = fed.rng("sampling"), self.q, self.cumulative
         if not fed.all_available:
-            q = q * fed.is_available(np.arange(fed.clients))
+            q = q * fed.is_available()
             cumulative = np.cumsum(q)
         if cumulative[-1] == 0:
             return Selection(np.empty(0, dtype=np.int64))

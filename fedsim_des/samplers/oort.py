@@ -66,7 +66,8 @@ class Oort(Sampler, kind="oort"):
     def select(self, memory: OortMemory, fed: Federation, count: int) -> Ids:
         self._pace(memory, fed.round // self.pacer_rounds)
         rng, available = fed.rng("sampling"), fed.available()
-        known, unexplored = available[memory.heard[available] > 0], available[memory.heard[available] == 0]
+        explored = memory.heard[available] > 0
+        known, unexplored = available[explored], available[~explored]
         share = max(self.exploration * self.exploration_decay**fed.round, min(self.exploration, self.exploration_min))
         # Rounded at random, so that the share also holds where clients are chosen one at a time.
         exploring = min(max(int(count * share + rng.random()), count - len(known)), len(unexplored))

@@ -57,7 +57,7 @@ class Tiered(Sampler, kind="tiered"):
             self._sort(memory, fed, count)
         clients, q = memory.clients, memory.q
         if not fed.all_available:
-            free = fed.is_available(clients)
+            free = fed.is_available()[clients]
             clients, q = clients[free], q[free]
         rng = fed.rng("sampling")
         listed = draw(q, count, memory.tiers, int(rng.integers(memory.tiers)), rng.random())

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import fedsim_des as fd
+
 
 def test_a_round_closes_on_its_slowest_client_to_the_nanosecond(timeline):
     fleet = {"compute": ["20ms/step", "3ms/step"], "download": "8Mbit/s", "upload": ["2s", "1.000000001s"]}
@@ -188,3 +190,25 @@ def test_without_a_payload_bytes_are_missing(timeline):
     results = timeline({"upload": 1}, {"rounds": 2}, clients=2, payload=None)
     assert results.jobs["bytes_up"].isna().all()
     assert results.summary()["method"].tolist() == ["m"]
+
+
+class Race(fd.Algorithm):
+    """Takes the first reply, and cancels the others."""
+
+    def reads_numbers(self):
+        return False
+
+    async def step(self, state, fed):
+        sent = fed.send(fed.everyone(), fd.Loss(state.x))
+        first = fed.receive()
+        await fed.use([first])
+        for reply in sent:
+            if reply is not first:
+                fed.cancel(reply.client)
+        return state
+
+
+def test_a_job_that_ties_with_the_one_received_can_be_cancelled(timeline):
+    jobs = timeline({"compute": [1, 1, 5]}, {"rounds": 2}, {"algorithm": Race}, clients=3).jobs
+    assert jobs["outcome"].tolist() == ["used", "late", "late"] * 2
+    assert jobs["end"].tolist() == [1, 1, 1, 2, 2, 2]
