@@ -38,7 +38,7 @@ class FedScale(Reader[np.ndarray], Distribution, kind="fedscale"):
         return Drawn(kilobits * _KILOBIT if self.column == "communication" else milliseconds * _FORWARD_PASSES / 1000)
 
     def _read(self, path: Path, left_out: LeftOut) -> np.ndarray:
-        values = []  # One flat list: an object for each device would keep the garbage collector busy.
+        values: list[float | None] = []  # Flat: an object for each device would keep the garbage collector busy.
         for name, record in read_devices(path).items():
             pair = (record.get("computation"), record.get("communication")) if isinstance(record, dict) else None
             if not (pair and all(map(is_number, pair))):
