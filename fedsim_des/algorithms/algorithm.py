@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
-from typing import Any
+from typing import Any, Literal
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component
@@ -85,6 +85,11 @@ def check_cohort(count: int, setting: Setting, key: str = "cohort", one_contact:
 def ever_contacted(cohort: int, setting: Setting) -> int:
     """The most clients that a run reaches if it takes `cohort` in each round."""
     return min(setting.clients, cohort * (setting.stop.rounds or setting.clients))
+
+
+def minibatch(batch_size: int | Literal["full"]) -> int | None:
+    """The option `batch_size` as a piece of work takes it."""
+    return None if batch_size == "full" else batch_size
 
 
 def combine(start: Vector, weights: Iterable[float], vectors: Iterable[Vector]) -> Vector:

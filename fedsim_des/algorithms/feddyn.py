@@ -56,5 +56,4 @@ class FedDyn(Rounds, kind="feddyn"):
             return state
         for reply in replies:
             h.put(fed, reply.client, h[reply.client] - self.prox * reply.update)
-        update = add_updates(-h.mean / self.prox, replies)
-        return replace(state, x=x + update)
+        return replace(state, x=x + add_updates(-h.mean / self.prox, replies))

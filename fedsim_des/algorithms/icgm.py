@@ -1,12 +1,12 @@
 """I-CGM (Jiang, Rodomanov and Stich 2026)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedsim_des.algorithms.algorithm import State, check_cohort, combine, ever_contacted, written_kind
+from fedsim_des.algorithms.algorithm import State, check_cohort, combine, ever_contacted, minibatch, written_kind
 from fedsim_des.algorithms.constants import Constants
 from fedsim_des.algorithms.delegates import Choice, Delegates, parse_choice
 from fedsim_des.algorithms.estimators import Estimate, Estimator, Exact, Sarah
@@ -16,6 +16,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend
 from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
 
 
@@ -89,31 +90,28 @@ class Icgm(Recipe, kind="icgm"):
         return IcgmState(x, self.estimator.start(x, first, poll), delegates, Constants())
 
     async def step(self, state: IcgmState, fed: Federation) -> IcgmState:
-        x, g, poll = state.x, state.estimate.g, self._poll(fed)
-        for solvers in state.delegates.attempts(fed, replace=self.on_failure == "replace"):
+        poll = self._poll(fed)
+        solved = await self._solve(state, poll)
+        shares = fed.shares[[reply.client for reply in solved]]
+        for reply, weight in zip(solved, (shares / shares.sum()).tolist(), strict=True):
+            reply.weight = weight
+        x = combine(0 * state.x, (reply.weight for reply in solved), (reply.x for reply in solved))
+        beta = self.settle(state.constants, poll).beta
+        return replace(state, x=x, estimate=await self.estimator.update(state.estimate, state.x, x, poll, beta))
+
+    async def _solve(self, state: IcgmState, poll: Poll) -> list[Reply]:
+        """The solutions of the subproblem, from the first delegates or stand-ins that reply."""
+        x, g, fed, solver = state.x, state.estimate.g, poll.fed, self.local_steps
+        attempts = state.delegates.attempts(fed, replace=self.on_failure == "replace")
+        while True:
+            solvers = next(attempts)
             if not await self.keep_measured(state.constants, x, g, solvers, poll):
                 continue
-            prox, smoothness, beta, mean_steps = self.settle(state.constants, poll)
-            steps, best = self.local_steps.draw(fed, mean_steps), self.local_steps.returns_best
-            solve = Descend(
-                x,
-                steps,
-                1 / (prox + smoothness),
-                poll.batch_size,
-                prox=prox,
-                recentre=g,
-                damping=self.damping,
-                best=best,
-            )
+            prox, smoothness, _, mean_steps = self.settle(state.constants, poll)
+            steps, lr, best = solver.draw(fed, mean_steps), 1 / (prox + smoothness), solver.returns_best
+            solve = Descend(x, steps, lr, poll.batch_size, prox=prox, recentre=g, damping=self.damping, best=best)
             if replies := await fed.ask(solvers, solve):
-                break
-        shares = fed.shares[[reply.client for reply in replies]]
-        for reply, weight in zip(replies, (shares / shares.sum()).tolist(), strict=True):
-            reply.weight = weight
-        new = combine(0 * x, (reply.weight for reply in replies), (reply.x for reply in replies))
-        estimate = await self.estimator.update(state.estimate, x, new, poll, beta)
-        return IcgmState(new, estimate, state.delegates, state.constants)
+                return replies
 
     def _poll(self, fed: Federation) -> Poll:
-        batch = None if self.batch_size == "full" else self.batch_size
-        return Poll(fed, self.cohort or fed.setting.capacity, batch, self.start == "cheap")
+        return Poll(fed, self.cohort or fed.setting.capacity, minibatch(self.batch_size), self.start == "cheap")

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsim_des.algorithms.algorithm import Algorithm, check_cohort, written_kind
+from fedsim_des.algorithms.algorithm import Algorithm, check_cohort, minibatch, written_kind
 from fedsim_des.algorithms.pilots import Piloted
 from fedsim_des.algorithms.schedules import Schedule
 from fedsim_des.core.errors import InputError
@@ -48,7 +48,7 @@ class LocalTraining(Algorithm):
 
     def descent(self, fed: Federation, start: Vector, **options: Any) -> Assignment:
         """This round's local training; `options` are further fields of `Descend`."""
-        batch = None if self.batch_size == "full" else self.batch_size
+        batch = minibatch(self.batch_size)
         work = Descend(start, self.local_steps or 1, self.lr.at(fed.round), batch, **options)
         if (epochs := self.local_epochs) is None:
             return work

@@ -1,7 +1,7 @@
 """I-CGM's parameters: by hand, or from the problem's constants, which are given or measured."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +19,14 @@ MOST_STEPS = 100
 """The longest mean solve that the practical rule suggests."""
 GROWTH = 4
 """The factor between the rounds of scheduled measurements."""
+
+
+class Parameters(NamedTuple):
+    prox: float
+    smoothness: float
+    beta: float
+    mean_steps: float
+    """What the rule suggests for a local solve."""
 
 
 class Recipe(Algorithm):
@@ -73,8 +81,8 @@ class Recipe(Algorithm):
         fed.record("parameters", **constants, prox=prox, beta=beta, mean_steps=steps)
         return True
 
-    def settle(self, known: Constants, poll: Poll) -> tuple[float, float, float, float]:
-        """The values to use: prox, smoothness, beta, and the suggested mean number of steps."""
+    def settle(self, known: Constants, poll: Poll) -> Parameters:
+        """The values to use: those given, and the rule's for the rest."""
         smoothness, gap, delta = self._constants(known)
         n, m = poll.members, min(poll.cohort, poll.members)
         s = delta * math.sqrt(n * (n - m) / max(1, n - 1)) / m
@@ -86,7 +94,7 @@ class Recipe(Algorithm):
         else:
             steps = min(MOST_STEPS, 1 + 2 * smoothness / prox) if prox else MOST_STEPS
         # Where the probes met no curvature at all, any rate is as good as another.
-        return prox, smoothness or 1.0, beta, steps
+        return Parameters(prox, smoothness or 1.0, beta, steps)
 
     def _constants(self, known: Constants) -> list[float]:
         return [getattr(known if getattr(self, name) is None else self, name) for name in NAMES]

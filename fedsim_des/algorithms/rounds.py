@@ -91,7 +91,7 @@ class Rounds(Synchronous):
         )
         if self.deadline:
             self.deadline.remember(memory.times, jobs)
-        in_time = [job for job in jobs if job.outcome == "unfinished"]
+        in_time = [job for job in jobs if job.usable]
         weights = memory.attendance.weights(planned, [reply.client for reply in in_time], self.rule, self.lost)
         replies = in_time if len(in_time) >= self.quorum else []
         await fed.use(replies)

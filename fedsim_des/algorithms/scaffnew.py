@@ -5,9 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedsim_des.algorithms.algorithm import State
+from fedsim_des.algorithms.algorithm import State, minibatch
 from fedsim_des.algorithms.gd import Synchronised
 from fedsim_des.algorithms.solvers import geometric_steps
+from fedsim_des.algorithms.table import shifted
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend, Vector
 from fedsim_des.federation.federation import Federation
@@ -40,11 +41,10 @@ class Scaffnew(Synchronised, kind="scaffnew"):
         return ScaffnewState(fed.model.x)
 
     async def step(self, state: ScaffnewState, fed: Federation) -> ScaffnewState:
-        steps, lr, shifts = geometric_steps(fed, self.probability), self.lr.at(fed.round), state.shifts
-        batch = None if self.batch_size == "full" else self.batch_size
-        x, replies = await self.average(
-            state.x, lambda client: Descend(state.x, steps, lr, batch, shift=shifts.get(client)), fed
-        )
-        for reply in replies if lr else ():
-            shifts[reply.client] = shifts.get(reply.client, 0) + self.probability / lr * (reply.x - x)
+        p, lr, shifts = self.probability, self.lr.at(fed.round), state.shifts
+        descent = Descend(state.x, geometric_steps(fed, p), lr, minibatch(self.batch_size))
+        x, replies = await self.average(state.x, shifted(descent, shifts.get), fed)
+        if lr:
+            for reply in replies:
+                shifts[reply.client] = shifts.get(reply.client, 0) + p / lr * (reply.x - x)
         return ScaffnewState(x, shifts)

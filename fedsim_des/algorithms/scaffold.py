@@ -84,9 +84,7 @@ class Scaffold(Rounds, kind="scaffold"):
             return replies
         again = Selection([reply.client for reply in replies])  # type: ignore[arg-type]
         deadline = self.deadline.seconds(fed.round, memory.times) if self.deadline else None
-        arrived = [
-            job for job in fed.gather(again, Gradient(()), up=1, deadline=deadline) if job.outcome == "unfinished"
-        ]
+        arrived = [job for job in fed.gather(again, Gradient(()), up=1, deadline=deadline) if job.usable]
         for job in arrived:
             job.result = Result()  # The first contact did the computing.
         await fed.use(arrived)

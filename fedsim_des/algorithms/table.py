@@ -30,12 +30,12 @@ class Table:
         self.rows[client] = row
 
 
-def shifted(work: Assignment, shift: Callable[[int], Vector]) -> Assignment:
+def descent_of(work: Assignment, client: int) -> Descend:
+    descent = work(client) if callable(work) else work
+    assert isinstance(descent, Descend)
+    return descent
+
+
+def shifted(work: Assignment, shift: Callable[[int], Vector | None]) -> Assignment:
     """The same descents, each with its client's own correction."""
-
-    def for_client(client: int) -> Descend:
-        descent = work(client) if callable(work) else work
-        assert isinstance(descent, Descend)
-        return replace(descent, shift=shift(client))
-
-    return for_client
+    return lambda client: replace(descent_of(work, client), shift=shift(client))

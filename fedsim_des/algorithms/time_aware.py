@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted
 from fedsim_des.algorithms.local import LocalTraining
-from fedsim_des.algorithms.table import Table
+from fedsim_des.algorithms.table import Table, descent_of
 from fedsim_des.algorithms.turns import Measures, Turns
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend, Vector
@@ -90,9 +90,7 @@ class TimeAware(LocalTraining, kind="time_aware"):
         return replace(state, x=state.x + newest * (state.z - state.x))
 
     def _assign(self, state: TimeAwareState, fed: Federation, client: int) -> Descend:
-        work = self.descent(fed, state.z)
-        work = work(client) if callable(work) else work
-        assert isinstance(work, Descend)
+        work = descent_of(self.descent(fed, state.z), client)
         c, own, usual = state.variates.mean, state.variates[client], state.turns.typical
         # Corrections hold clients where their losses curve most, and there a rate that FedAvg bears can be too high.
         if usual.reach and self._has("capping"):

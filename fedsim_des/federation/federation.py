@@ -213,7 +213,7 @@ class Federation:
         """The waiting of `ask`, with no numbers yet: every job sent, in client order.
 
         Each contact closes on its slowest job, after `deadline` seconds, or on its `first` so many arrivals. A job
-        that missed the close has the outcome `late` or `dropped`; one that made it is `unfinished` until it is used.
+        that missed the close has the outcome `late` or `dropped`; one that made it is `usable`.
         """
         todo, strategy = deque(selection.distinct()), selection.strategy
         sent: list[Reply] = []
@@ -229,7 +229,7 @@ class Federation:
             self._collect(replies, close, first or len(replies), cancel=late == "cancel")
             sent += replies
             if retry:
-                todo += [reply.client for reply in replies if reply.outcome != "unfinished"]
+                todo += [reply.client for reply in replies if not reply.usable]
             # Whoever is left is a set that the server names, however it was first drawn.
             strategy = "delegate" if strategy == "delegate" else "arbitrary"
         return sorted(sent, key=lambda reply: reply.client)

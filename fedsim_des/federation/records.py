@@ -77,6 +77,11 @@ class Reply:
         return self.job.fate == "arrived"
 
     @property
+    def usable(self) -> bool:
+        """Whether it has arrived in time, and has yet to be used."""
+        return self.outcome == "unfinished" and self.staleness is not None
+
+    @property
     def duration(self) -> float:
         """Seconds from sending until the server stopped waiting: the job's time, if it arrived."""
         assert self.heard is not None

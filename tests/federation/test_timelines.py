@@ -212,3 +212,10 @@ def test_a_job_that_ties_with_the_one_received_can_be_cancelled(timeline):
     jobs = timeline({"compute": [1, 1, 5]}, {"rounds": 2}, {"algorithm": Race}, clients=3).jobs
     assert jobs["outcome"].tolist() == ["used", "late", "late"] * 2
     assert jobs["end"].tolist() == [1, 1, 1, 2, 2, 2]
+
+
+def test_a_synchronisation_passes_over_offline_clients_and_returns_to_them(timeline):
+    away = {"count": 3, "compute": 1, "availability": {"kind": "windows", "online": [[10, None]]}}
+    jobs = timeline([away, {"compute": 1}], {"rounds": 1}, {"algorithm": "gd"}, clients=8, costs={"capacity": 2}).jobs
+    starts = dict(zip(jobs["client"], jobs["start"], strict=True))
+    assert starts == {3: 0, 4: 0, 5: 1, 6: 1, 7: 2, 0: 10, 1: 10, 2: 11}
