@@ -52,7 +52,8 @@ class TimeAwareState(State):
 class TimeAware(LocalTraining, kind="time_aware"):
     """Asynchronous SCAFFOLD (Karimireddy et al. 2020) at FedAvg's traffic, with turns given by worth and speed.
 
-    Client i keeps c_i, its mean gradient in its last job; the server keeps a copy, and c, their weighted mean.
+    Client i keeps c_i, its mean gradient in its last job; the server keeps a copy, and c, their weighted mean
+    over the clients that have replied or are online.
     A free place goes to a client drawn in proportion to `p_i G_i / sqrt(t_i)`. It is sent one vector,
     `s = z - (steps - 1) lr c`, repeats `y -= lr (grad f_i(y) - c_i)` from there, and returns y. With c as it was then,
 
@@ -82,6 +83,7 @@ class TimeAware(LocalTraining, kind="time_aware"):
         return TimeAwareState(x, x, Table.filled(0 * x), Turns.blank(fed.clients))
 
     async def step(self, state: TimeAwareState, fed: Federation) -> TimeAwareState:
+        state.turns.take_census(fed, state.sent)
         while state.replies < (fed.round + 1) * self.cohort:
             reply = self._next_reply(state, fed)
             await fed.use([reply], ahead=True)
@@ -91,7 +93,9 @@ class TimeAware(LocalTraining, kind="time_aware"):
 
     def _assign(self, state: TimeAwareState, fed: Federation, client: int) -> Descend:
         work = descent_of(self.descent(fed, state.z), client)
-        c, own, usual = state.variates.mean, state.variates[client], state.turns.typical
+        own, usual = state.variates[client], state.turns.typical
+        # Counted as zeros, the clients that cannot be asked would shrink every step to the others' share.
+        c = state.variates.mean / state.turns.share_in_reach
         # Corrections hold clients where their losses curve most, and there a rate that FedAvg bears can be too high.
         if usual.reach and self._has("capping"):
             work = replace(work, lr=min(work.lr, max(work.lr / 2, MOST_PULL * usual.reach / usual.pull)))

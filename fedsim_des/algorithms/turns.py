@@ -1,5 +1,6 @@
 """Whose turn it is in `time_aware`, and how long the server waits. It learns both from the jobs that it sends."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from fedsim_des.samplers.draws import Floats, successive
 
 POOL = 256
 """A draw looks at this many available clients, so its cost does not grow with the fleet."""
+CENSUS = 1024
+"""The share of the data that is out of reach is taken from about this many clients, spread over the fleet."""
 CURIOSITY = 100
 """The factor on the chance of a client that has never replied, as the server knows nothing of its data."""
 PATIENCE = 5
@@ -46,6 +49,8 @@ class Turns:
     totals: Floats
     heard_share: float = 0.0
     heard: int = 0
+    away_share: float = 0.0
+    """That of the clients who have never replied and are offline, as of the last census."""
 
     @classmethod
     def blank(cls, clients: int) -> "Turns":
@@ -59,6 +64,17 @@ class Turns:
     def typical(self) -> Measures:
         """Those of the clients that have replied, averaged by their shares."""
         return Measures(*np.maximum(self.totals / (self.heard_share or 1), LEAST).tolist())
+
+    @property
+    def share_in_reach(self) -> float:
+        """That of the clients who have replied, or could be asked."""
+        return max(1 - self.away_share, self.heard_share) or 1.0
+
+    def take_census(self, fed: Federation, working: Iterable[int]) -> None:
+        counted = np.arange(0, fed.clients, max(1, fed.clients // CENSUS))
+        unheard = counted[self.of(counted).lag == 0]
+        away = list(set(unheard[~fed.is_available(unheard)].tolist()).difference(working))
+        self.away_share = float(fed.shares[away].sum() / (fed.shares[counted].sum() or 1))
 
     def note(self, fed: Federation, client: int, measures: Measures) -> None:
         old, new, share = self.measured[client], np.array(measures), float(fed.shares[client])

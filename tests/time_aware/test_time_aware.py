@@ -54,6 +54,14 @@ def test_with_one_step_and_everyone_in_step_it_is_gradient_descent(regression):
     assert regression(x, y, client, {"compute": "1s"}, {"rounds": 6}, **options)[1] == pytest.approx(expected)
 
 
+def test_clients_that_never_come_online_do_not_slow_it(regression):
+    x, y, client = two_camps(3, 9, 1)
+    here, away = {"count": 3, "compute": "1s"}, {"availability": {"kind": "windows", "online": [["10h", None]]}}
+    options = {"stop": {"rounds": 6}, "cohort": 3, "local_steps": 3, "lr": 0.05}
+    _, alone = regression(x[client < 3], y[client < 3], client[client < 3], [here], **options)
+    assert regression(x, y, client, [here, away], **options)[1] == pytest.approx(alone)
+
+
 FLAKY = {"dropout": {"probability": 0.3}, "availability": {"kind": "markov", "mean_online": 60, "mean_offline": 15}}
 
 
