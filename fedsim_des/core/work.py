@@ -127,4 +127,4 @@ class Result:
     grad_norm: float | None = None
     """The root mean square, over the steps, of the norm of the minibatch gradient of f_i."""
     buffers: NDArray[np.float64] | None = None
-    """The model's buffers after a descent, flattened; None if it has none."""
+    """The model's buffers after a descent or at a gradient's first point, flattened; None if it has none."""

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from fedsim_des.core.work import Gradient
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.draws import job_bits
 from fedsim_des.engine.path import Batch, Path, Stack, spans
@@ -29,6 +30,7 @@ class _Copy(threading.local):
         self.module = copy.deepcopy(template).train()
         self.parameters = list(trainable(self.module).values())
         self.names = list(travelling_buffers(self.module))
+        self.momenta = {layer: layer.momentum for layer in self.module.modules() if isinstance(layer, _NormBase)}
         self.bound: Stack | None = None
         self.training = True
 
@@ -90,6 +92,9 @@ class Looped(Path):
     def begin(self, tasks: Sequence[Task]) -> None:
         (task,) = tasks
         self._load(task.buffers, dropout_seed(task))
+        # A lone gradient would move the running statistics too little to keep up with the model, so it replaces them.
+        for layer, momentum in self.own.momenta.items():
+            layer.momentum = 1.0 if type(task.work) is Gradient else momentum
 
     def begin_evaluation(self, buffers: NDArray[np.float64] | None) -> None:
         self._load(buffers, 0)

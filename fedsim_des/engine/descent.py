@@ -29,7 +29,7 @@ def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
     works: list[Any] = [task.work for task in tasks]
     batches, tally = batches_for(path, tasks), _Tally(path, len(tasks), works[0].statistics)
     found: list[list[Vector]] = []
-    pieces = None
+    pieces = buffers = None
     for points in zip(*(work.points for work in works), strict=True):
         if not isinstance(pieces, list):  # Rows that fit in one piece are gathered once for all points.
             _, _, real, (pieces,) = next(batches.phases())
@@ -37,8 +37,9 @@ def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
         gradient = path.bind(path.arrays.aligned(len(tasks), path.size))
         _gradient(path, path.bind(path.arrays.stack(points)), pieces, gradient, None if found else tally)
         tally.settle(real)
+        buffers = buffers if found else path.buffers()
         found.append(path.arrays.vectors(gradient.flat))
-    results = [Result(gradients=tuple(each[lane] for each in found)) for lane in range(len(tasks))]
+    results = [Result(gradients=tuple(each[lane] for each in found), buffers=buffers) for lane in range(len(tasks))]
     return tally.report(results, batches.calls)
 
 

@@ -89,6 +89,9 @@ class PlainLoop:
     def vector(self):
         return parameters_to_vector(self.parameters).detach().numpy().copy()
 
+    def buffers(self):
+        return torch.cat([b.flatten().double() for b in self.module.buffers()]).numpy()
+
     def step(self, optimizer, bracket, clip):
         parts = torch.tensor(bracket).split([p.numel() for p in self.parameters])
         for parameter, part in zip(self.parameters, parts, strict=True):
@@ -132,7 +135,12 @@ def plain_result(objective, task):
         return _statistics(Result(), ["loss"], [loop.losses(batches[0]).detach().numpy()], [])
     if isinstance(work, Gradient):
         gradients, losses = zip(*(begin(point).gradient(batches[0]) for point in work.points), strict=True)
-        return _statistics(Result(gradients=gradients), work.statistics, losses[:1], gradients[:1])
+        first = begin(work.points[0])
+        for layer in first.module.modules():
+            layer.momentum = 1.0
+        first.losses(batches[0])
+        result = Result(gradients=gradients, buffers=None if task.buffers is None else first.buffers())
+        return _statistics(result, work.statistics, losses[:1], gradients[:1])
     assert isinstance(work, Descend)
     result, shift = Result(), 0 if work.shift is None else work.shift
     if work.recentre is not None or work.gradient_at_start:
@@ -148,7 +156,7 @@ def plain_result(objective, task):
         loop.step(optimizer, bracket, work.optimizer and work.optimizer.clip)
     result.x = min(seen[1:] or seen, key=lambda entry: entry[2])[3] if work.best else loop.vector()
     if task.buffers is not None:
-        result.buffers = torch.cat([b.flatten().double() for b in loop.module.buffers()]).numpy()
+        result.buffers = loop.buffers()
     return _statistics(result, work.statistics, [entry[0] for entry in seen], [entry[1] for entry in seen])
 
 

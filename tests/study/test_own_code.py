@@ -143,3 +143,16 @@ def test_standardising_comes_before_rounding_to_float32(simulate):
         return simulate(TIMED | {"problem": {"data": data}, "methods": {"m": {}}}).metrics["train_loss"].iloc[-1]
 
     assert loss(1.7e9) == pytest.approx(loss(0), rel=1e-5)
+
+
+def test_running_statistics_follow_the_clients_that_give_gradients(simulate, tmp_path):
+    method = {"algorithm": "icgm", "smoothness": 1e9, "prox": 1}
+    client = np.repeat(np.arange(10), 20)
+    np.savez(tmp_path / "rows.npz", x=client[:, None] + np.tile([-1.0, 1.0], 100)[:, None], y=client % 2, client=client)
+    problem = {
+        "data": {"kind": "npz", "path": tmp_path / "rows.npz"},
+        "model": lambda: torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 2)),
+    }
+    model = simulate({"problem": problem, "methods": {"m": method}, "stop": {"rounds": 4}}).model("m")
+    # The clients' means are 0 to 9. The delegate, whose mean is 0, is one more reply beside those ten.
+    assert 4 < model["0.running_mean"].item() < 4.501
