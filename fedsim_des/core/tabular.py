@@ -120,7 +120,7 @@ class Table:
         if not _holding(cells, "_." if mark == "," else "_").any():  # These would be misread, not refused.
             with suppress(ValueError):  # A clean column needs no look at each cell.
                 return (np.strings.replace(cells, ",", ".") if mark == "," else cells).astype(np.float64)
-        return np.array([_number(cell, mark) for cell in self.text(column)])
+        return np.array([_number(cell, mark) for cell in cells.tolist()])
 
     @cached_property
     def _file_mark(self) -> str | None:
@@ -143,7 +143,7 @@ def _holding(cells: NDArray, signs: str) -> NDArray[np.bool_]:
 
 
 def _number(cell: str, mark: str) -> float:
-    cell = cell.replace("\N{MINUS SIGN}", "-")
+    cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
     if not _NUMBER[mark].fullmatch(cell):
         return _WORDS.get(cell.lower(), math.nan)
     return float(cell.replace("." if mark == "," else ",", "").replace(" ", "").replace("'", "").replace(",", "."))

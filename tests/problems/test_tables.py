@@ -131,3 +131,9 @@ def test_label_spellings(load, refused, csv):
 def test_cells_that_stand_for_missing(csv):
     table = read_table(csv("Rate,t\n1.5,0\n-,1\n")["path"], ["rate"])
     np.testing.assert_array_equal(table.numbers("rate", gaps=True), [1.5, np.nan])
+
+
+@pytest.mark.parametrize("space", [" ", "\N{NO-BREAK SPACE}", "\N{NARROW NO-BREAK SPACE}"])
+def test_thousands_grouped_by_any_space(csv, space):
+    path = csv(f"site;income\nOslo;5{space}000,5\nLyon;12\n")["path"]
+    assert read_table(path, ["income"]).numbers("income").tolist() == [5000.5, 12]
