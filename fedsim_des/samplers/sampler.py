@@ -1,10 +1,12 @@
 """The interface of a sampler."""
 
 from inspect import isawaitable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
+from pydantic import model_validator
 
+from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Component
 from fedsim_des.core.work import Statistic
 from fedsim_des.federation.federation import Federation
@@ -22,6 +24,15 @@ class Sampler(Component, family="sampler"):
     default_aggregation: ClassVar[Aggregation] = "normalised"
     knows_expected: ClassVar[bool] = True
     """False if `select` never gives expected counts, so that `unbiased` is refused before anything runs."""
+
+    @model_validator(mode="after")
+    def _needs_known_statistics(self) -> Self:
+        written, known = f"{type(self).__name__}.needs is {self.needs!r}", get_args(Statistic)
+        if not isinstance(self.needs, tuple | list | set | frozenset):
+            raise InputError(f'{written}, but must be a tuple: () for no statistic, or ("loss",) with its comma')
+        if strange := [name for name in self.needs if name not in known]:
+            raise InputError(f"{written}: {unknown('statistic', strange[0], known)}")
+        return self
 
     def init(self, fed: Federation) -> Any:
         """A run's memory, which the other methods get back and may change."""
