@@ -49,6 +49,8 @@ def _link(value: Any) -> Value | Profile:
         return _LINK.parse(value)
     if profile.base is None and not profile.dimension:
         fields, written = type(profile).model_fields, plain(profile)
+        if "unit" in fields:
+            raise ValueError("its values are plain factors: set 'unit', as in Mbit/s, or a 'base' for them to multiply")
         if not profile.level_fields or any(written[key] != plain(fields[key].default) for key in profile.level_fields):
             raise ValueError(
                 "a link's profile needs a rate's unit, as in 20Mbit/s, or a 'base' for its factors to multiply"

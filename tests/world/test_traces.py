@@ -64,6 +64,11 @@ def test_each_format_gives_the_same_link(trace, format, text, options):
     assert fleet_of(spec).notes == []
 
 
+def test_a_rate_column_without_a_unit_is_told_the_key(trace):
+    with pytest.raises(ValueError, match="set 'unit'"):
+        groups_of({"upload": trace("Timestamp,mbps\n0,1\n", "csv", column="mbps")})
+
+
 def test_mahimahi(trace):
     spec = {"upload": trace("1\n1\n4\n", "mahimahi", offset=0)}
     assert [run_one(spec, up=1500 * packets).end / 1e6 for packets in (1, 2, 3, 4, 3000)] == [0.5, 1, 4, 4.5, 4000]

@@ -40,7 +40,7 @@ class Trace(TextReader[Table], Profile, kind="trace"):
     resolution: Span | None = None
     """Average the values over steps of this length. Each change of rate is an event on a shared server link."""
     unit: Unit | None = None
-    """The unit of the values, or `factor`: by default Mbit/s for `two_column`, and kbit/s for `DL_bitrate`."""
+    """The unit of the values: by default Mbit/s for `two_column`, kbit/s for `DL_bitrate`, and else `factor`."""
     column: str | None = None
     """For `csv`, the column of the values; by default `DL_bitrate`."""
     time_column: str | None = None
