@@ -1,7 +1,7 @@
 """When clients are online."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BeforeValidator, model_validator
@@ -24,6 +24,9 @@ def _open_end(value: Any) -> Any:
 class Availability(Component, Source, family="availability"):
     """When clients are online. Going offline kills the job in hand."""
 
+    lasting: ClassVar[bool] = False
+    """Whether its presence keeps no state and ignores the run's seed, so that an instance's runs can share it."""
+
     def presence(self, site: Site) -> Presence:
         """The comings and goings of a group's clients."""
         raise NotImplementedError
@@ -31,6 +34,8 @@ class Availability(Component, Source, family="availability"):
 
 class Windows(Availability, kind="windows"):
     """The whole group is online in given windows."""
+
+    lasting = True
 
     online: tuple[tuple[Duration, Annotated[Duration | None, BeforeValidator(_open_end)]], ...] = ((0, "12h"),)  # type: ignore[assignment]
     """Pairs of a start and an end. An end of `null` is never."""
@@ -69,6 +74,8 @@ class MarkovAvailability(Availability, kind="markov"):
 
 class DiurnalAvailability(Availability, kind="diurnal"):
     """Each client is online for one stretch a day, at its own habitual time."""
+
+    lasting = True
 
     share: Probability = 0.4
     """The share of the day for which a client is online."""

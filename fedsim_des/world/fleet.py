@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -40,7 +41,14 @@ class Part:
 
     def presence(self, run_seed: int) -> Presence | None:
         model = self.group.availability
-        return model.presence(self.site("availability", run_seed)) if model else None
+        if model is None or model.lasting:
+            return self._lasting_presence
+        return model.presence(self.site("availability", run_seed))
+
+    @cached_property
+    def _lasting_presence(self) -> Presence | None:
+        model = self.group.availability
+        return model.presence(self.site("availability")) if model else None
 
     def divides(self, name: str) -> bool:
         """Whether a larger value of this key makes a job shorter."""

@@ -161,3 +161,12 @@ def test_a_profile_is_the_groups_or_each_clients(kind):
     shared, own = (world_of({"compute": "1h", "speed": {"kind": kind, "per": per}}, 6) for per in ("group", "client"))
     assert len(set(durations(run_all(shared)))) == 1
     assert len(set(durations(run_all(own)))) == 6
+
+
+def test_daily_habits_are_drawn_once_for_all_runs_of_a_fleet(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("fedsim_des.world.availability.normal_quantile", lambda u: drawn.append(u) or 0)
+    fleet = fleet_of({"availability": "diurnal"}, 5)
+    for seed in range(3):
+        online_counts(fleet, seed, [0])
+    assert len(drawn) == 5

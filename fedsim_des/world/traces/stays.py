@@ -27,6 +27,7 @@ class TraceAvailability(TextReader[list[Device]], Availability, kind="trace"):
     """Measured stays online. The devices are dealt to the clients, and keep their common clock."""
 
     used_after_reading = ("offset", "merge_gaps", "period")
+    lasting = True
 
     format: Annotated[Literal["flash", "intervals", "fedscale", "csv"], Lowered] = "flash"
     """`flash` or `intervals`: `{id: [[start, end], ...]}`. `csv`: the columns `client`, `start` and `end`."""
