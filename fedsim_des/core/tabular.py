@@ -149,6 +149,11 @@ def _number(cell: str, mark: str) -> float:
     return float(cell.replace("." if mark == "," else ",", "").replace(" ", "").replace("'", "").replace(",", "."))
 
 
+def is_numeric(cell: str) -> bool:
+    """Whether a cell is a number under either decimal mark."""
+    return not all(math.isnan(_number(cell, mark)) for mark in ".,")
+
+
 def _decimal_mark(cells: NDArray) -> str | None:
     """The majority among the first cells that are numbers under only one of the marks."""
     marked = cells[_holding(cells, ".,")]

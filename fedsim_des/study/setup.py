@@ -13,6 +13,7 @@ from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.sources.base import Generated
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.secants import SECANTS
@@ -53,7 +54,7 @@ class Setup:
         return problem.instance(self.setting.clients, self.instance_seed(seed)) if problem else None
 
     def fleet(self, seed: int) -> Fleet:
-        return Fleet(self.scenario.fleet, self.setting.clients, self.instance_seed(seed))
+        return _fleet(self.scenario, self.setting.clients, self.instance_seed(seed))
 
     def portable(self) -> "Setup":
         """The same, needing no file."""
@@ -83,7 +84,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
     with point.origin.located():
         clients = _count_clients(scenario)
         seed = scenario.seeds[0] if scenario.instance == "per_seed" else scenario.instance
-        fleet = Fleet(scenario.fleet, clients, seed)
+        fleet = _fleet(scenario, clients, seed)
         timed_clients = _timed_clients(scenario, fleet)
         _check_stop(scenario, fleet, timed_clients, timing_only)
         known: tuple[str, ...] = ()
@@ -117,6 +118,14 @@ def prepare(point: Point, timing_only: bool) -> Setup:
     delays = tuple(name for name in fleet.columns() if name != "group")
     metrics = () if timing_only else metrics
     return Setup(point.values, scenario, setting, metrics, known, data_bytes, delays, tuple(fleet.notes))
+
+
+def _fleet(scenario: Scenario, clients: int, seed: int) -> Fleet:
+    """The names take an instance to find. Only traces use them, and generated clients have none."""
+    problem, names = scenario.problem, None
+    if problem and not isinstance(problem.data, Generated) and any(group.reads_traces() for group in scenario.fleet):
+        names = problem.instance(clients, seed).client_names
+    return Fleet(scenario.fleet, clients, seed, names)
 
 
 def _count_clients(scenario: Scenario) -> int:

@@ -1,5 +1,6 @@
 """Counter-based random draws: any client's draw for any job or moment, without drawing the ones before it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
@@ -41,6 +42,8 @@ class Site:
     """Keys what a client is: its delays, its trace, its daily habits."""
     run_seed: int
     """Keys what happens to it: the draws of its jobs, and random changes in time."""
+    client_names: Sequence[Any] | None = None
+    """The data's name for each client of the whole fleet, if it has them."""
 
     def uniforms(self) -> np.ndarray:
         """One lasting draw for each client."""

@@ -1,6 +1,6 @@
 """A fleet's instance: the clients that one seed draws from the scenario's groups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,10 +34,12 @@ class Part:
     first: int
     count: int
     seed: int
+    client_names: Sequence[Any] | None = None
     _lasting: dict[str, Drawn] = field(default_factory=dict)
 
     def site(self, purpose: str, run_seed: int | None = None) -> Site:
-        return Site(purpose, self.first, self.count, self.seed, self.seed if run_seed is None else run_seed)
+        run_seed = self.seed if run_seed is None else run_seed
+        return Site(purpose, self.first, self.count, self.seed, run_seed, self.client_names)
 
     def presence(self, run_seed: int) -> Presence | None:
         model = self.group.availability
@@ -81,7 +83,9 @@ class Part:
 class Fleet:
     """The clients that one seed draws. It never changes, so the runs of all methods share it."""
 
-    def __init__(self, groups: tuple[Group, ...], clients: int, seed: int) -> None:
+    def __init__(
+        self, groups: tuple[Group, ...], clients: int, seed: int, client_names: Sequence[Any] | None = None
+    ) -> None:
         self.clients = clients
         self.parts: list[Part] = []
         self.notes: list[str] = []
@@ -91,7 +95,7 @@ class Fleet:
         for index, (group, first) in enumerate(zip(groups, accumulate(counts, initial=0), strict=False)):
             name = group.name or ("all" if len(groups) == 1 else f"group{index}")
             if counts[index]:
-                self._add(Part(group, name, first, counts[index], seed), _key(groups, index))
+                self._add(Part(group, name, first, counts[index], seed, client_names), _key(groups, index))
             else:
                 self.notes.append(f"group '{name}' has no clients")
         self.notes = list(dict.fromkeys(self.notes))

@@ -8,11 +8,11 @@ from pydantic import Field, PlainValidator, TypeAdapter, model_validator
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Options, Probability, plain
 from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate
-from fedsim_des.world import traces  # noqa: F401 (registers the kinds that read files)
 from fedsim_des.world.availability import Availability
 from fedsim_des.world.distributions import Distribution
 from fedsim_des.world.levels import check_levels
 from fedsim_des.world.profiles import Profile, check_factor
+from fedsim_des.world.traces import Reader
 from fedsim_des.world.values import FACTOR, Units, Value, Written, names_component, unit
 
 DEFAULT_RATE = "10Mbit/s"
@@ -157,6 +157,10 @@ class Group(Options):
         """Every value that is drawn for its clients, by the path of its key."""
         own = {(key,): getattr(self, key) for key in ("compute", "download", "upload", "latency", "speed")}
         return own | {(block, key): value for block in ("power", "price") for key, value in getattr(self, block) or ()}
+
+    def reads_traces(self) -> bool:
+        values = [self.availability, *self.values().values()]
+        return any(isinstance(value, Reader) or isinstance(getattr(value, "base", None), Reader) for value in values)
 
     def is_rate(self, link: str) -> bool:
         """Whether `download` or `upload` is in bytes a second, and not a duration per vector."""

@@ -152,6 +152,24 @@ def test_availability_keeps_its_common_clock(trace):
     assert counts(trace(pickle.dumps(behaviour), "fedscale")) == [3, 0, 0, 3, 0, 3, 0, 0, 3, 0, 3, 0]
 
 
+@pytest.mark.parametrize(
+    ("moment", "options"),
+    [("2024-05-01 {:02}:00:00", {}), ("2024-05-01T{:02}:00+02:00", {}), ("{}.00", {"date_format": "%H.%M"})],
+)
+def test_dated_availability_begins_with_its_first_stay(tmp_path, moment, options):
+    for name, start, end in (("a", 10, 12), ("b", 8, 11)):
+        (tmp_path / name).write_text(f"client,start,end\n{name},{moment.format(start)},{moment.format(end)}\n")
+    fleet = fleet_of({"availability": {"kind": "trace", "format": "csv", "path": tmp_path, **options}}, 2)
+    assert online_counts(fleet, 0, np.arange(5) * 3600 * NS).tolist() == [1, 1, 2, 1, 0]
+
+
+@pytest.mark.parametrize(("column", "options"), [("Client", {}), ("site", {"client_column": "site"})])
+def test_a_link_table_holds_a_trace_for_each_client(trace, column, options):
+    rows = f"{column},t,rate\na,0,1\nb,0,4\nc,0,-1\na,1,3\nb,1,0.5\n"
+    world = world_of({"upload": trace(rows, "csv", offset=0, **NAMED, **options)}, 2)
+    assert durations(run_all(world, up=2.5 * MB)).tolist() == [1.5, 0.625]
+
+
 def test_a_trace_in_unix_time_needs_an_offset(trace):
     stays = json.dumps({"a": [[1.7e9, 1.7e9 + 5]]})
     with pytest.raises(InputError, match="begins at 1700000000 s"):

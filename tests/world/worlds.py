@@ -16,8 +16,8 @@ groups_of = TypeAdapter(FleetSpec).validate_python
 _ids = count()
 
 
-def fleet_of(spec, clients=1, seed=0):
-    return Fleet(groups_of(spec), clients, seed)
+def fleet_of(spec, clients=1, seed=0, names=None):
+    return Fleet(groups_of(spec), clients, seed, names)
 
 
 def world_of(spec, clients=1, seed=0, payload=MB, **server):

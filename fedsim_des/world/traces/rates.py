@@ -12,7 +12,8 @@ from fedsim_des.core.units import NS, Duration, parse_quantity, ticks
 from fedsim_des.world.curves import Shifted, Table, to_ticks
 from fedsim_des.world.draws import Site
 from fedsim_des.world.profiles import Curves, Per, Profile, Span
-from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, one
+from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, in_id_order, one
+from fedsim_des.world.traces.names import UNNAMED, assign
 from fedsim_des.world.traces.text import TextReader, seconds
 
 PACKET = 1500
@@ -26,17 +27,17 @@ def _offset(value: object) -> object:
     return None if value == "random" else value
 
 
-class Trace(TextReader[Table], Profile, kind="trace"):
-    """Measured rates. The files are dealt to the clients, and each loops."""
+class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
+    """Measured rates. Each file is a trace, or holds one for each client that it names. A trace loops."""
 
     used_after_reading = ("base", "per", "offset")
 
     format: Annotated[Literal["hsdpa", "belgium", "mahimahi", "two_column", "fcc", "csv", "ireland"], Lowered]
     """`belgium` is the same as `hsdpa`, `fcc` as `two_column`, and `ireland` as `csv`."""
     per: Per = "client"
-    """A file and an offset for each `client`, or one of each for the whole `group`."""
+    """A trace and an offset for each `client`, or one of each for the whole `group`."""
     offset: Annotated[Duration | None, BeforeValidator(_offset)] = None
-    """Where in its file a client is at time 0; by default a random point."""
+    """Where in its trace a client is at time 0; by default a random point."""
     resolution: Span | None = None
     """Average the values over steps of this length. Each change of rate is an event on a shared server link."""
     unit: Unit | None = None
@@ -52,12 +53,10 @@ class Trace(TextReader[Table], Profile, kind="trace"):
 
     @model_validator(mode="after")
     def _fits_format(self) -> Self:
-        refused = [] if self._has_header else ["column", "time_column", "date_format"]
+        refused = [] if self._has_header else ["column", "time_column", "date_format", "client_column"]
         if self.format in ("hsdpa", "belgium", "mahimahi"):
             refused += ["unit", "time_unit"]
-        for key in refused:
-            if getattr(self, key) is not None:
-                raise InputError(f"the format '{self.format}' does not take this option", (key,))
+        self._refuse_options(self.format, refused)
         if self.dimension not in ("", "B/s"):
             raise InputError("expected a rate's unit such as Mbit/s, or 'factor'", ("unit",))
         try:
@@ -99,30 +98,36 @@ class Trace(TextReader[Table], Profile, kind="trace"):
         return means if self.per == "client" else float(means[0])
 
     def _deal(self, site: Site) -> tuple[list[Table], np.ndarray]:
-        tables = self.contents()
-        return tables, site.deal(len(tables))
+        names = [name for file in self.contents() for name in file]
+        tables = [table for file in self.contents() for table in file.values()]
+        return tables, assign(site, names) if self.per == "client" else site.deal(len(tables))
 
-    def _read(self, path: Path, left_out: LeftOut) -> Table:
+    def _read(self, path: Path, left_out: LeftOut) -> dict[str, Table]:
+        if self._has_header:
+            clients = in_id_order(self._times_and_values(path, left_out))
+            return {client: self._looping(*_samples(rows, left_out)) for client, rows in clients.items()}
         if self.format in ("hsdpa", "belgium"):
             rows = self._numbers(path, 6, ("5", "6"), "six columns, the last two being bytes and milliseconds")
-            edges, values = _byte_counts(rows, left_out)
+            log = _byte_counts(rows, left_out)
         elif self.format == "mahimahi":
-            edges, values = _packets(self._numbers(path, 1, ("1",), "one whole number of milliseconds"), left_out)
+            log = _packets(self._numbers(path, 1, ("1",), "one whole number of milliseconds"), left_out)
         else:
-            edges, values = _samples(self._times_and_values(path), left_out)
+            log = _samples(self._numbers(path, 2, ("1", "2"), "a time and a rate") * (self._tick(), 1), left_out)
+        return {UNNAMED: self._looping(*log)}
+
+    def _looping(self, edges: np.ndarray, values: np.ndarray) -> Table:
         if not 1 / NS <= edges[-1] <= 30 * YEAR:
             raise ValueError(f"it lasts {edges[-1]:g} s, which cannot be true; check the unit of its times")
         if self.resolution:
             edges, values = _average(edges, values, self.resolution)
         return Table(to_ticks(edges[:-1]), values * one(self._unit()), ticks(edges[-1]))
 
-    def _times_and_values(self, path: Path) -> np.ndarray:
-        if not self._has_header:
-            return self._numbers(path, 2, ("1", "2"), "a time and a rate") * (self._tick(), 1)
+    def _times_and_values(self, path: Path, left_out: LeftOut) -> dict[str, np.ndarray]:
         time, value = self.time_column or "Timestamp", self.column or _IRISH_RATE
         table = self._named(path, (time, value))
         times = seconds(table, time, self.date_format, self._tick() if self.time_unit else None)
-        return np.column_stack([times, table.numbers(value, gaps=True)])
+        rows = np.column_stack([times, table.numbers(value, gaps=True)])
+        return self._by_client(table, rows, np.isfinite(rows).all(axis=1), left_out, rows[:, 1] < 0)
 
 
 def _byte_counts(rows: np.ndarray, left_out: LeftOut) -> Log:
