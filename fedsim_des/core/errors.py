@@ -32,9 +32,9 @@ def collected_notes() -> Iterator[list[str]]:
     notes += [str(warning.message) for warning in caught if warning.category is InputWarning]
 
 
-def unknown(what: str, name: object, valid: Iterable[str]) -> str:
-    """The message for a name that is not one of `valid`, with the nearest one."""
+def unknown(what: str, name: object, valid: Iterable[str], advice: str | None = None) -> str:
+    """The message for a name that is not one of `valid`, with the `advice`, or else the nearest one."""
     names = sorted(valid)
     nearest = get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
-    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    hint = f" {advice}." if advice else f" Did you mean '{nearest[0]}'?" if nearest else ""
     return f"unknown {what} '{name}'.{hint} " + (f"Valid: {', '.join(names)}" if names else "None is taken here")

@@ -1,6 +1,7 @@
 """Frozen, validated options: each class is both a Python object and its part of the YAML schema."""
 
 from collections.abc import Callable, Mapping
+from inspect import unwrap
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -8,8 +9,13 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.slots import rightful_place
 from fedsim_des.core.units import Quantity
 from fedsim_des.core.usercode import load_attribute, locate, reference_to
+
+_FIELDS_AND_STATE = (
+    "Declare options as class fields, such as `k: int = 2`, with no `__init__`, and keep state in what `init` returns"
+)
 
 
 class Options(BaseModel):
@@ -25,6 +31,11 @@ class Options(BaseModel):
         defer_build=True,
     )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise ValueError(f"{type(self).__name__} cannot set self.{name}, as all runs share it. {_FIELDS_AND_STATE}")
+        super().__setattr__(name, value)
+
     @model_validator(mode="wrap")
     @classmethod
     def _validate(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
@@ -32,6 +43,9 @@ class Options(BaseModel):
 
     @classmethod
     def _from_value(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
+        # An `__init__` that hands on to its parent's does no harm.
+        if cls.__init__ is not BaseModel.__init__ and "__init__" not in unwrap(cls.__init__).__code__.co_names:
+            raise InputError(f"{cls.__name__} has an `__init__` of its own. {_FIELDS_AND_STATE}")
         if isinstance(value, Mapping):
             for key, item in value.items():
                 if key not in cls.model_fields:
@@ -89,7 +103,8 @@ class Component(Options):
         if ":" in kind:
             return load_attribute(kind)
         if kind.lower() not in cls.kinds:
-            raise ValueError(unknown(cls.family, kind, cls.kinds))
+            advice = rightful_place(kind.lower(), {name: family.kinds for name, family in cls.families.items()})
+            raise ValueError(unknown(cls.family, kind, cls.kinds, advice))
         return cls.kinds[kind.lower()]
 
     @classmethod

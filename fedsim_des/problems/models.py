@@ -178,10 +178,16 @@ class UserModel(Model):
             and (parameter.default is parameter.empty or name in ("input_shape", "outputs"))
         ]
         facts = {"input_shape": input_shape, "outputs": outputs}
-        if facts.keys() >= set(wanted):
-            module = self.code(**{name: facts[name] for name in wanted}, **self.options)
-        else:
-            module = self.code(input_shape, outputs, **self.options)
+        by_name = facts.keys() >= set(wanted)
+        given = {name: facts[name] for name in wanted} if by_name else facts
+        try:
+            module = self.code(**given, **self.options) if by_name else self.code(*given.values(), **self.options)
+        except Exception as error:
+            call = ", ".join(f"{name}={value!r}" for name, value in (given | self.options).items())
+            hint = ", where input_shape is a tuple: the number of inputs is math.prod(input_shape)"
+            raise ValueError(
+                f"called with ({call}){hint * ('input_shape' in given)}. It raised {type(error).__name__}: {error}"
+            ) from error
         if not isinstance(module, nn.Module):
             raise ValueError(f"it must return an nn.Module, and returned {type(module).__name__}")
         return module

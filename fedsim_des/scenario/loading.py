@@ -71,6 +71,9 @@ def find(name: str | PathLike, relative_to: Path | None = None) -> Path:
     names = packaged()
     if (bare := str(name).removesuffix(".yaml") if relative_to else str(name)) in names:
         return names[bare]
+    for file in (Path(f"{path}{suffix}") for suffix in (".yaml", ".yml")):
+        if file.is_file():
+            raise InputError(f"no such scenario file: {path}. Did you mean '{name}{file.suffix}'?")
     if Path(name).suffix or len(Path(name).parts) > 1:
         raise InputError(f"no such scenario file: {path}")
     raise InputError(f"no such file, and an {unknown('packaged scenario', name, names)}")

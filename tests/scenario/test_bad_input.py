@@ -29,6 +29,10 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("compute", "compte", 5, "Did you mean 'compute'"),
         ("cohort: 2", "cohort: 2\n    cohort: 3", 13, "'cohort' is repeated"),
         ("sampler: uniform", "sampler: unifrom", 11, "Did you mean 'uniform'"),
+        ("sampler: uniform", "sampler: time_aware", 11, "belongs in a method's `algorithm`"),
+        ("sampler: uniform", "algorithm: adaptive", 11, "belongs in a method's `sampler`"),
+        ("sampler: uniform", "algorithm: FedProx", 11, "{algorithm: fedavg, prox: 0.01}"),
+        ("sampler: uniform", "algorithm: fedavgm", 11, "server_optimizer: momentum"),
         ("sampler: uniform", "sampler: {kind: uniform, probabilities: [1]}", 11, "option of sampler uniform"),
         ("cohort: 2", "cohort: 2\n    buffer: 3", 13, "option of algorithm fedavg: 'buffer'"),
         ("lr: 0.1", "learning_rate: 0.1", 8, "no method takes this"),
@@ -97,3 +101,8 @@ def test_an_error_in_an_extended_file_names_that_file(command, tmp_path):
     (tmp_path / "base.yaml").write_text(GOOD.replace("1s", "1kg"))
     (tmp_path / "study.yaml").write_text("extends: base.yaml\nfleet: {latency: 1s}\n")
     assert "base.yaml:5: fleet.compute" in command("check", "study.yaml")[1]
+
+
+def test_a_file_named_without_its_suffix_is_suggested(command, tmp_path):
+    (tmp_path / "base.yaml").write_text(GOOD)
+    assert command("run", "base") == (2, "error: no such scenario file: base. Did you mean 'base.yaml'?\n")

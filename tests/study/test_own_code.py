@@ -104,7 +104,40 @@ class Global(fd.Sampler):
         return np.random.choice(4, 1)  # noqa: NPY002
 
 
-@pytest.mark.parametrize(("sampler", "words"), [(Counting, "keep state in what `init` returns"), (Masking, "mask")])
+class Remembering(Global):
+    def select(self, memory, fed, count):
+        self.calls = 1
+
+
+class Constructed(Global):
+    def __init__(self, k=2):
+        self.k = k
+
+
+class HandingOn(Global):
+    def __init__(self, **options):
+        super().__init__(**options)
+
+
+def test_an_init_in_place_of_fields_is_explained(simulate):
+    for sampler in (Constructed, {"kind": Constructed, "k": 3}):
+        with pytest.raises(fd.InputError, match="Declare options as class fields"):
+            simulate(picked_by(sampler), timing_only=True)
+    with pytest.raises(ValueError, match="Declare options as class fields"):
+        Constructed()
+    assert len(simulate(picked_by(HandingOn), timing_only=True).jobs) == 1
+
+
+def test_a_model_that_cannot_be_built_is_told_its_arguments(simulate):
+    problem = {"data": "digits", "model": lambda in_features, num_classes: torch.nn.Linear(in_features, num_classes)}
+    with pytest.raises(fd.InputError, match=r"called with \(input_shape=\(64,\), outputs=10\).*TypeError"):
+        simulate(TIMED | {"problem": problem, "methods": {"m": {}}})
+
+
+@pytest.mark.parametrize(
+    ("sampler", "words"),
+    [(Counting, "keep state in what `init` returns"), (Remembering, "state in what `init` returns"), (Masking, "mask")],
+)
 def test_a_sampler_that_would_be_silently_wrong_fails(simulate, sampler, words):
     assert words in simulate(picked_by(sampler), timing_only=True, crashes=True).runs["reason"].item()
 
