@@ -34,6 +34,7 @@ class Raw:
     """If given, each `client` is already a position in it, or -1."""
     vocabulary: Sequence[str] | None = None
     """If given, `x` and `y` are both positions in it."""
+    feature_names: Sequence[str] | None = None
 
     @classmethod
     def of(cls, splits: Iterable[Rows], vocabulary: Sequence[str] | None = None) -> Self:
@@ -67,6 +68,7 @@ class Dataset:
     validation: Rows | None = None
     client_names: Sequence[Any] | None = None
     class_names: Sequence[Any] | None = None
+    feature_names: Sequence[str] | None = None
 
     @property
     def classes(self) -> NDArray[np.int64] | None:

@@ -1,5 +1,7 @@
 """An instance in words, for the `check` command."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedsim_des.problems.instance import Instance
@@ -14,6 +16,7 @@ def describe(instance: Instance) -> list[str]:
     lines = [
         f"rows: {counts}{'' if instance.test else ', no test'}; {in_units(instance.nbytes)} in memory",
         f"task: {_task(instance)}",
+        *([f"features: {_shortened(instance.feature_names)}"] if instance.feature_names else []),
         f"clients: {len(sizes):,}; rows each: {_spread(sizes)}",
     ]
     if empty := int((sizes == 0).sum()):
@@ -34,6 +37,12 @@ def _task(instance: Instance) -> str:
     renamed = names != [str(number) for number in range(len(names))]
     listed = f" ({', '.join(names)}{', ...' * (instance.outputs > len(names))})" if renamed else ""
     return f"classification from {inputs} to {instance.outputs:,} classes{listed}"
+
+
+def _shortened(names: Sequence[str]) -> str:
+    """On one line. Both ends are kept, as that is where an id usually stands."""
+    shown = names if len(names) <= 24 else [*names[:14], f"... {len(names) - 20:,} more ...", *names[-6:]]
+    return " ".join(", ".join(shown).split())
 
 
 def _spread(values: np.ndarray) -> str:

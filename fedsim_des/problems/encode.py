@@ -23,8 +23,8 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     parts = [_checked(rows, name, raw.train) for name, rows in found.items()]
     client_names = raw.client_names
     if client_names is None and raw.train.client is not None:
-        client_names = _distinct(raw.train.client)
-        parts = [p if p.client is None else replace(p, client=_positions(p.client, client_names)) for p in parts]
+        client_names = distinct(raw.train.client)
+        parts = [p if p.client is None else replace(p, client=positions(p.client, client_names)) for p in parts]
     if classes:
         parts = _only(classes, parts)
     task = needs.task or _guess_task(parts[0].y)
@@ -42,7 +42,7 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
         for part, y in zip(parts, labels, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
-    return Dataset(train, task, outputs, test[0] if test else None, None, client_names, class_names)
+    return Dataset(train, task, outputs, test[0] if test else None, None, client_names, class_names, raw.feature_names)
 
 
 def _checked(rows: Rows, name: str, train: Rows) -> Rows:
@@ -68,7 +68,7 @@ def _checked(rows: Rows, name: str, train: Rows) -> Rows:
     return Rows(x, y[:, 0] if y.shape[1:] == (1,) else y, rows.client)
 
 
-def _distinct(values: NDArray) -> list[Any]:
+def distinct(values: NDArray) -> list[Any]:
     """In the order that people expect: numbers by value, and 'site 2' before 'site 10'."""
     names = np.unique(values).tolist() if values.dtype.kind != "S" else np.unique(values).astype(str).tolist()
     if values.dtype.kind in "US":
@@ -76,30 +76,31 @@ def _distinct(values: NDArray) -> list[Any]:
     return names
 
 
-def _positions(values: NDArray, names: Sequence[Any]) -> NDArray[np.int64]:
-    distinct, inverse = np.unique(values, return_inverse=True)
+def positions(values: NDArray, names: Sequence[Any]) -> NDArray[np.int64]:
+    """The place of each value in `names`, or -1."""
+    found, inverse = np.unique(values, return_inverse=True)
     position = {name: i for i, name in enumerate(names)}
-    distinct = distinct.astype(str) if distinct.dtype.kind == "S" else distinct
-    return np.array([position.get(name, -1) for name in distinct.tolist()], dtype=np.int64)[inverse]
+    found = found.astype(str) if found.dtype.kind == "S" else found
+    return np.array([position.get(name, -1) for name in found.tolist()], dtype=np.int64)[inverse]
 
 
 def _only(classes: Sequence[Any], parts: list[Rows]) -> list[Rows]:
     if parts[0].y.ndim > 1:
         raise InputError("classes can be chosen only where each row has one label", ("classes",))
-    present = _distinct(parts[0].y)
+    present = distinct(parts[0].y)
     wanted = [str(name) for name in classes] if isinstance(present[0], str) else classes
     if absent := [name for name in wanted if name not in present]:
         raise InputError(unknown("class", absent[0], map(str, present[:200])), ("classes",))
-    kept = (part[np.flatnonzero(_positions(part.y, wanted) >= 0)] for part in parts)
+    kept = (part[np.flatnonzero(positions(part.y, wanted) >= 0)] for part in parts)
     return [part for part in kept if len(part.y)]
 
 
 def _guess_task(y: NDArray) -> Task:
     if y.dtype.kind == "f":
         return "regression"
-    if y.ndim == 1 and y.dtype.kind in "iu" and (distinct := len(np.unique(y))) > max(100, len(y) / 2):
+    if y.ndim == 1 and y.dtype.kind in "iu" and (count := len(np.unique(y))) > max(100, len(y) / 2):
         raise InputError(
-            f"the labels are whole numbers, with {distinct:,} different values in {len(y):,} rows. "
+            f"the labels are whole numbers, with {count:,} different values in {len(y):,} rows. "
             "Say which they are with 'task: regression' or 'task: classification'"
         )
     return "classification"
@@ -132,10 +133,10 @@ def _classes(labels: list[NDArray], tokens: bool, vocabulary: Sequence[str] | No
         if every.max() >= MOST_TOKENS:
             raise InputError(f"a label is {every.max():,}; tokens must be below {MOST_TOKENS:,}")
         return [y.astype(np.int64) for y in labels], vocabulary or range(int(every.max()) + 1)
-    names = _distinct(every)
+    names = distinct(every)
     if len(names) < 2:
         raise InputError(f"every label is {names[0]!r}; classification needs two classes or more")
-    return [_positions(y, names) for y in labels], names
+    return [positions(y, names) for y in labels], names
 
 
 def _precision(x: Any, needs: Needs) -> str:

@@ -40,6 +40,8 @@ class Instance:
     """The label, as the data writes it, of each class."""
     client_names: Sequence[Any] | None = None
     """Under the `natural` partition, the data's name for each client."""
+    feature_names: Sequence[str] | None = None
+    """For a table, the column behind each input; `column=value` for a category."""
 
     @property
     def nbytes(self) -> int:

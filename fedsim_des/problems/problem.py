@@ -83,6 +83,7 @@ class Problem(Objective):
             test=splits.get("test"),
             validation=splits.get("validation"),
             class_names=data.class_names,
+            feature_names=data.feature_names,
             client_names=None if members is None or not data.client_names else [data.client_names[i] for i in members],
         )
         if not sizes.all():

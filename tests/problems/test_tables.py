@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from fedsim_des.core.tabular import read_table
+from fedsim_des.problems.describe import describe
 
 CLEAN = "site,age,income,label\nOslo,31,1200.5,sí\nMálaga,45,-0.25,no\nOslo,22,3,no\n"
 SEMICOLONS = CLEAN.replace(",", ";")
@@ -137,3 +138,38 @@ def test_cells_that_stand_for_missing(csv):
 def test_thousands_grouped_by_any_space(csv, space):
     path = csv(f"site;income\nOslo;5{space}000,5\nLyon;12\n")["path"]
     assert read_table(path, ["income"]).numbers("income").tolist() == [5000.5, 12]
+
+
+VISITS = "smoker,age,ward,label\nnever,31,10,a\ncurrent,45,2,b\n,22,2,a\n"
+
+
+def test_categories_are_one_hot_in_one_order_for_both_files(load, csv):
+    test = csv("label,WARD,age,smoker\nb,2.0,50,former\n", "test.csv")["path"]
+    instance = load(csv(VISITS, categorical=["Ward", "smoker"], test_path=test))
+    names = ["smoker=", "smoker=current", "smoker=former", "smoker=never", "age", "ward=2", "ward=10"]
+    assert instance.feature_names == names
+    assert instance.train.x.tolist() == [[0, 0, 0, 1, 31, 0, 1], [0, 1, 0, 0, 45, 1, 0], [1, 0, 0, 0, 22, 1, 0]]
+    assert instance.test.x.tolist() == [[0, 0, 1, 0, 50, 1, 0]]
+    assert f"features: {', '.join(names)}" in describe(instance)
+
+
+def test_categories_from_parquet_are_those_of_pandas(load, csv, tmp_path):
+    frame = pd.read_csv(csv(VISITS)["path"]).fillna("former").astype({"smoker": "category"}).drop(columns="age")
+    frame.to_parquet(tmp_path / "data.parquet")
+    instance = load({"kind": "parquet", "path": tmp_path / "data.parquet", "categorical": ["smoker", "ward"]})
+    expected = pd.get_dummies(frame.drop(columns="label"), columns=["smoker", "ward"], prefix_sep="=")
+    assert (instance.feature_names, instance.train.x.tolist()) == (list(expected), expected.to_numpy().tolist())
+
+
+def test_categories_that_cannot_be_meant(refused, csv):
+    refused("Columns of text: a, c. .*'categorical'.*'ignore'", csv("a,b,c,label\nx,1,yes,0\ny,2,no,1\n"))
+    refused("'label' is the label", csv(VISITS, categorical=["smoker", "label"]))
+    refused("another row has 'never'", csv(VISITS.replace("current", "Never"), categorical="smoker"))
+    ids = "id,label\n" + "".join(f"p{row},{row % 2}\n" for row in range(100))
+    assert refused("100 different values.*'ignore'", csv(ids, categorical="id")).key[-1] == "categorical"
+
+
+def test_a_long_list_of_features_keeps_its_ends(load, csv):
+    text = ",".join(["label", *(f"f{n}" for n in range(99)), "id"]) + "\n0" + ",1" * 100 + "\n1" + ",2" * 100
+    (line,) = (line for line in describe(load(csv(text))) if line.startswith("features: f0, "))
+    assert line.endswith("f13, ... 80 more ..., f94, f95, f96, f97, f98, id")

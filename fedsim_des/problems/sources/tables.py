@@ -1,6 +1,7 @@
 """Tables with a column of labels: delimited text and Parquet."""
 
 import codecs
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,9 +12,10 @@ from pydantic import BeforeValidator, Field, field_validator
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import NO_NAME, NUMBER, TEXT, Table, read_table
+from fedsim_des.core.tabular import NO_NAME, NO_NUMBER, NUMBER, TEXT, Table, read_table
 from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
 from fedsim_des.problems.sources.base import Stored
+from fedsim_des.problems.sources.categories import categories, with_categories
 
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Columns = Annotated[
@@ -32,13 +34,15 @@ class Tabular(Stored):
     client: Column | None = None
     """The column that names each row's client."""
     features: Columns | None = None
-    """The columns of inputs, all numbers. By default, every other column."""
+    """The columns of inputs. By default, every other column."""
+    categorical: Columns = ()
+    """Inputs that hold categories, as text or codes. Each becomes a 0/1 feature for each of its values, sorted."""
     ignore: Columns = ()
     """Columns that are not inputs, such as an id or a date."""
     test_path: ExistingPath | None = None
     """A second file, of test rows, with the same columns in any order."""
     merge_spellings: bool | None = None
-    """Whether labels or clients such as `Yes`, `yes` and `yes.` are one. Unless it is set, such a mix is an error."""
+    """Whether labels, clients or categories such as `Yes`, `yes` and `yes.` are one. If unset, a mix is an error."""
 
     def table(self, path: Path) -> Table:
         raise NotImplementedError
@@ -51,36 +55,34 @@ class Tabular(Stored):
         with reading(self.path, "a table"):
             tables = [self.table(self.path)]
         features = self._features(tables[0])
-        inputs = [self._inputs(tables[0], features)]
+        categorical = [name for name in features if name in map(tables[0].find, self.categorical)]
+        numeric = [name for name in features if name not in categorical]
+        numbers = [_numbers(tables[0], numeric)]
         if self.test_path:
             with reading(self.test_path, "a table", "test_path"):
                 tables.append(self.table(self.test_path))
-                inputs.append(self._inputs(tables[1], features))
+                numbers.append(_numbers(tables[1], numeric))
+                for name in categorical:
+                    tables[1].find(name)
+        coded = {name: categories(name, self._names(tables, name, gaps=True)) for name in categorical}
+        names, inputs = with_categories(features, numbers, coded) if coded else (features, numbers)
         named = [table for table in tables if self.client and (table is tables[0] or table.has(self.client))]
         clients: list[Any] = self._names(named, self.client) if self.client else []
-        return Raw.of(map(Rows, inputs, self._labels(tables), [*clients, None, None]))
+        return replace(Raw.of(map(Rows, inputs, self._labels(tables), [*clients, None, None])), feature_names=names)
 
     def _features(self, table: Table) -> list[str]:
         others = {table.find(name) for name in (*self.label, *self.ignore, *filter(None, [self.client]))}
         features = [table.find(name) for name in self.features or table.names]
         if self.features and (both := [name for name in features if name in map(table.find, self.label)]):
             raise InputError(f"'{both[0]}' is the label, so it cannot be a feature", ("features",))
+        for name in map(table.find, self.categorical):
+            if name in others:
+                raise InputError(f"'{name}' is the label, the client or ignored, so it is no feature", ("categorical",))
+            features += [name] * (name not in features)
         features = [name for name in features if name not in others]
         if not features:
             raise InputError(f"{table.path} has no columns left to use as features")
         return features
-
-    def _inputs(self, table: Table, features: list[str]) -> NDArray:
-        table.refuse(table.summaries(), table.names[0], "remove this row of totals")
-        x = np.empty((len(features), len(table.rows)))
-        for place, name in enumerate(features):
-            try:
-                x[place] = table.numbers(name)
-            except InputError as error:
-                numeric = table.matches(name, NUMBER).any()
-                hint = "" if numeric else ". If this column is no feature, list it in 'ignore'"
-                raise InputError(f"{error}{hint}") from None
-        return x.T
 
     def _labels(self, tables: list[Table]) -> list[NDArray]:
         numeric = tables[0].matches(self.label[0], NUMBER).mean()
@@ -90,13 +92,14 @@ class Tabular(Stored):
         labels = [np.column_stack([table.numbers(name) for name in self.label]) for table in tables]
         return whole_if_possible(labels) if len(self.label) == 1 else labels
 
-    def _names(self, tables: list[Table], column: str) -> list[NDArray]:
-        """A column of text from each table, under one spelling for each name."""
+    def _names(self, tables: list[Table], column: str, gaps: bool = False) -> list[NDArray]:
+        """A column of text from each table, under one spelling for each name. With `gaps`, a missing one is ''."""
         spelling: dict[str, str] = {}
         names = []
         for table in tables:
-            table.refuse(table.matches(column, NO_NAME), column, "every row needs one")
-            cells = table.text(column)
+            missing = table.matches(column, NO_NAME)
+            table.refuse(missing & (not gaps), column, "every row needs one")
+            cells = ["" if gap else cell for cell, gap in zip(table.text(column), missing, strict=True)]
             merged = {name: spelling.setdefault(_plain_spelling(name), name) for name in dict.fromkeys(cells)}
             for name, other in merged.items() if self.merge_spellings is None else ():
                 if name != other:
@@ -104,6 +107,33 @@ class Tabular(Stored):
                     table.refuse(np.array(cells) == name, column, cause)
             names.append(np.array([merged[name] for name in cells] if self.merge_spellings else cells))
         return names
+
+
+def _numbers(table: Table, columns: list[str]) -> NDArray:
+    """These columns as a matrix. If some hold text, the error names them all."""
+    table.refuse(table.summaries(), table.names[0], "remove this row of totals")
+    x, errors = np.empty((len(columns), len(table.rows))), {}
+    for place, name in enumerate(columns):
+        try:
+            x[place] = table.numbers(name)
+        except InputError as error:
+            errors[name] = str(error)
+    if text := [name for name in errors if _holds_text(table, name)]:
+        raise InputError(
+            f"{errors[text[0]]}. Columns of text: {', '.join(text)}. "
+            "List each in 'categorical' to one-hot encode it, or in 'ignore' if it is no feature"
+        )
+    for name, message in errors.items():
+        raise InputError(
+            message + ". If this column is no feature, list it in 'ignore'" * (not table.matches(name, NUMBER).any())
+        )
+    return x.T
+
+
+def _holds_text(table: Table, column: str) -> bool:
+    """A few words among numbers are mistakes instead."""
+    numbers, gaps = (table.matches(column, pattern).sum() for pattern in (NUMBER, NO_NUMBER))
+    return bool(len(table.rows) - gaps > 2 * numbers)
 
 
 def _plain_spelling(name: str) -> str:
