@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
@@ -22,7 +21,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.tables import COLUMNS, model_path, point_id
 from fedsim_des.study import checkpoint
 from fedsim_des.study.manifest import Manifest, describe, differences, retyped
-from fedsim_des.study.parts import encode
+from fedsim_des.study.parts import encode, standard_table
 from fedsim_des.study.plan import Group, Plan
 from fedsim_des.study.shift import Yield
 
@@ -114,16 +113,16 @@ class Folder:
         """Write what a shift produced, and move the group's state on."""
         group, arm = state.group, self.plan.arms[state.group.arm]
         self.add_notes(done.notes)
-        files = {self._part(table, group, state.parts): data for table, data in done.parts.items() if table != "runs"}
+        files = {self._part(table, group, state.parts): data for table, data in done.parts.items()}
         files |= {model_path(self.path, arm.setup.values, arm.name, seed): data for seed, data in done.models.items()}
         for path, data in files.items():
             write_atomically(path, data)
         state.files += [path.relative_to(self.path).as_posix() for path in files]
         state.parts, state.snapshot, state.progress = state.parts + 1, done.snapshot, done.progress
         if done.snapshot is None:
-            runs = pq.ParquetFile(pa.BufferReader(done.parts["runs"])).read(use_threads=False)
+            runs = standard_table("runs", done.runs, arm, self.plan)
             listed = runs.replace_schema_metadata({"files": json.dumps(state.files)})
-            write_atomically(self._part("runs", group, 0), encode(listed, {}))
+            write_atomically(self._part("runs", group, 0), encode(listed, arm.keys))
             self._checkpoint(group).unlink(missing_ok=True)
             return
         try:

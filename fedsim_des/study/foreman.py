@@ -107,7 +107,7 @@ class Foreman:
                 cause = error
                 if self.failure:
                     raise
-        return crashed(self.folder.plan, shift.group, f"{ATTEMPTS} workers in a row died on these seeds: {cause}")
+        return crashed(shift.group, f"{ATTEMPTS} workers in a row died on these seeds: {cause}")
 
     def _report(self, group: str, progress: float) -> None:
         if self.failure:

@@ -86,6 +86,7 @@ def _point(setup: Setup) -> Manifest:
         "target": target and target.model_dump() | {"above": target.rises},
         "stop": scenario.stop.budgets(),
         "costs": {strategy: costs.base(strategy) for strategy in ("arbitrary", "random", "delegate")},
+        **setup.names,
         "definition": plain(definition),
         "hashes": hashes(definition),
         "methods": {},

@@ -33,9 +33,8 @@ class Packer:
     def files(self) -> dict[str, bytes]:
         """A Parquet file for each table that has rows."""
         self._pack()
-        keys = {"method": self.arm.name} | self.arm.setup.values
         return {
-            name: encode(pa.concat_tables(tables, promote_options="permissive"), keys)
+            name: encode(pa.concat_tables(tables, promote_options="permissive"), self.arm.keys)
             for name, tables in self.tables.items()
         }
 
@@ -43,7 +42,7 @@ class Packer:
         self.packed_jobs += len(self.rows.standard["jobs"])
         for name, records in self.rows.standard.items():
             if records:
-                self.tables[name].append(_standard(name, records, self.arm, self.plan))
+                self.tables[name].append(standard_table(name, records, self.arm, self.plan))
         for name, blocks in self.rows.extra.items():
             self.tables[name] += map(_block, blocks)
         self.rows.standard.clear()
@@ -56,6 +55,8 @@ def encode_clients(federations: list[Federation], arm: Arm, plan: Plan) -> bytes
         drawn = fed.oracle.columns()
         samples = fed.samples if fed.instance else None
         columns = {"client": np.arange(fed.clients), "samples": samples, "share": fed.shares, **drawn}
+        if fed.instance and fed.instance.client_names:
+            columns["name"] = list(map(str, fed.instance.client_names))
         types = _types("clients", plan)
         arrays = {name: _column(columns.get(name), kind, fed.clients) for name, kind in types.items()}
         tables.append(pa.table(arrays | {"seed": np.full(fed.clients, fed.seed)}))
@@ -77,10 +78,12 @@ def encode(table: pa.Table, keys: Mapping[str, Any]) -> bytes:
 
 def _types(table: str, plan: Plan) -> dict[str, str]:
     standard = {name: kind for name, (kind, _) in COLUMNS[table].items()}
-    return {"seed": "int64"} | standard | dict.fromkeys(plan.extra_columns.get(table, ()), "float64")
+    extra = {name: "string" if name == "name" else "float64" for name in plan.extra_columns.get(table, ())}
+    return {"seed": "int64"} | standard | extra
 
 
-def _standard(table: str, records: list[tuple], arm: Arm, plan: Plan) -> pa.Table:
+def standard_table(table: str, records: list[tuple], arm: Arm, plan: Plan) -> pa.Table:
+    """Rows of one of the standard tables, as columns."""
     names = ["seed", *COLUMNS[table], *(arm.setup.metrics if table == "metrics" else ())]
     columns = dict(zip(names, zip(*records, strict=True), strict=True))
     if arm.setup.scenario.problem is None and arm.setup.scenario.payload is None:  # Nothing says how large a vector is.

@@ -29,6 +29,11 @@ class Arm:
         return point_id(self.setup.values, self.name)
 
     @property
+    def keys(self) -> dict[str, Any]:
+        """The constant columns of its rows."""
+        return {"method": self.name} | self.setup.values
+
+    @property
     def state_bytes(self) -> int:
         """An estimate of the model-sized vectors that one run holds."""
         setting = self.setup.setting
@@ -73,7 +78,7 @@ class Plan:
         """The columns that depend on the scenario. Every part of a table has them all, whichever point wrote it."""
         return {
             "metrics": list(dict.fromkeys(name for setup in self.setups for name in setup.metrics)),
-            "clients": list(dict.fromkeys(name for setup in self.setups for name in setup.delay_columns)),
+            "clients": list(dict.fromkeys(name for setup in self.setups for name in setup.client_columns)),
         }
 
     def groups(self, existing: list[Group]) -> list[Group]:

@@ -1,6 +1,7 @@
 """One point of a study, checked against its data and ready to run."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.sources.base import Generated
+from fedsim_des.problems.sources.base import Generated, Stored
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.secants import SECANTS
@@ -33,7 +34,10 @@ class Setup:
     """Those that are evaluated."""
     known_metrics: tuple[str, ...]
     data_bytes: int
-    delay_columns: tuple[str, ...]
+    client_columns: tuple[str, ...]
+    """Those of the clients table that depend on the scenario."""
+    names: dict[str, list[Any] | None]
+    """The first seed's `class_names` and `feature_names`."""
     notes: tuple[str, ...]
 
     @property
@@ -88,6 +92,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         timed_clients = _timed_clients(scenario, fleet)
         _check_stop(scenario, fleet, timed_clients, timing_only)
         known: tuple[str, ...] = ()
+        instance = None
         if problem is None:
             _check_without_problem(scenario, fleet, timing_only)
             width, data_bytes = 4, 0
@@ -115,9 +120,16 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         has_data=problem is not None,
         timing_only=timing_only,
     )
-    delays = tuple(name for name in fleet.columns() if name != "group")
+    named = instance and problem and instance.client_names and isinstance(problem.data, Stored)
+    columns = (*["name"] * bool(named), *(name for name in fleet.columns() if name != "group"))
+    names = {key: _listed(getattr(instance, key, None)) for key in ("class_names", "feature_names")}
     metrics = () if timing_only else metrics
-    return Setup(point.values, scenario, setting, metrics, known, data_bytes, delays, tuple(fleet.notes))
+    return Setup(point.values, scenario, setting, metrics, known, data_bytes, columns, names, tuple(fleet.notes))
+
+
+def _listed(names: Sequence[Any] | None) -> list[Any] | None:
+    """A range stands for classes that have only their numbers, such as millions of tokens."""
+    return None if names is None or isinstance(names, range) else list(names)
 
 
 def _fleet(scenario: Scenario, clients: int, seed: int) -> Fleet:

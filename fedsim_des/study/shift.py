@@ -22,7 +22,6 @@ from fedsim_des.core.errors import InputError, collected_notes
 from fedsim_des.core.options import own_components
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.usercode import seeded_globals
-from fedsim_des.federation.ledger import Rows
 from fedsim_des.study.driver import Driver
 from fedsim_des.study.parts import Packer, encode_clients
 from fedsim_des.study.plan import Group, Plan
@@ -51,6 +50,8 @@ class Yield:
     seconds: float = 0.0
     setup_seconds: float = 0.0
     """What it took to get going, which each further shift costs again."""
+    runs: list[tuple] = field(default_factory=list)
+    """The rows of `runs`, once all have ended. The folder encodes them, with the list of the group's files."""
 
 
 def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None) -> Yield:
@@ -63,7 +64,7 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
         except InputError:
             raise
         except Exception:
-            return crashed(plan, group, traceback.format_exc())
+            return crashed(group, traceback.format_exc())
     for run, snapshot in zip(driver.runs, shift.snapshot or (), strict=False):
         run.restore(snapshot)
     started, held = time.perf_counter(), _held(arm.method)
@@ -71,10 +72,10 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     _drive(driver, packer, started + shift.seconds, report)
     if changed := [name for name, value in _held(arm.method).items() if value != held[name]]:
         advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
-        return crashed(plan, group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
+        return crashed(group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
     done = Yield(None, driver.progress, {}, {}, notes, time.perf_counter() - started, started - began)
     if driver.finished:
-        driver.rows.standard["runs"] = [run.row for run in driver.runs if run.row]
+        done.runs = [run.row for run in driver.runs if run.row]
         done.models = _final_models(driver)
     else:
         done.snapshot = [run.snapshot() for run in driver.runs]
@@ -94,11 +95,10 @@ def warm_up(plan: Plan) -> None:
             import_module("torch")
 
 
-def crashed(plan: Plan, group: Group, reason: str) -> Yield:
+def crashed(group: Group, reason: str) -> Yield:
     """The result of a group that could not be carried on at all."""
-    rows = Rows()
-    rows.standard["runs"] = [(seed, "error", reason, *[None] * (len(COLUMNS["runs"]) - 2)) for seed in group.seeds]
-    return Yield(None, len(group.seeds), Packer(rows, plan.arms[group.arm], plan).files())
+    runs = [(seed, "error", reason, *[None] * (len(COLUMNS["runs"]) - 2)) for seed in group.seeds]
+    return Yield(None, len(group.seeds), {}, runs=runs)
 
 
 def _held(method: Algorithm) -> dict[str, str]:
