@@ -25,6 +25,8 @@ def test_every_table_and_model_opens(folder):
     assert everyone[["time", "cost", "energy"]].to_numpy().tolist() == [[18, 12, 56]] * 2
     assert results.summary()["method"].tolist() == ["everyone", "learning"]
     assert results.model("learning", seed=1)["weight"].shape == (2, 2)
+    assert results.class_names() is None
+    assert "name" not in results.clients
     assert len(fd.load(folder / "trials").runs) == 2
 
 

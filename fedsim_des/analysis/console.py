@@ -48,9 +48,12 @@ def _print_table(table: Table, console: Console) -> None:
 
 
 def _widths(header: list[str], rows: list[list[str]]) -> list[int]:
-    """The width of each column, at which no cell wraps and its heading takes about two lines at most."""
+    """The width of each column, at which no cell wraps and its heading breaks only between words."""
     columns = zip(header, *rows, strict=True)
-    return [max(map(len, [*wrap(name, 10), *"\n".join(cells).splitlines()])) for name, *cells in columns]
+    return [
+        max(map(len, [*wrap(name, 10, break_long_words=False), *"\n".join(cells).splitlines()]))
+        for name, *cells in columns
+    ]
 
 
 def _print_notes(notes: list[str], console: Console) -> None:

@@ -9,11 +9,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
 from fedsim_des.analysis.folder import Point
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
+from fedsim_des.analysis.summary import summary
 from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
 from fedsim_des.analysis.wording import plain, point_name
 from fedsim_des.core.errors import InputError, unknown
@@ -81,7 +83,7 @@ class Plots:
             if np.isfinite(row[column]):
                 axes.plot([row[f"{column}_low"], row[f"{column}_high"]], [y, y], color=colour, linewidth=2)
                 axes.plot(row[column], y, "o", color=colour)
-        _log_if_wide(axes, "x", runs[measure].dropna().tolist())
+        _log_if_wide(axes, "x", [*runs[measure].dropna(), *_drawn_limits(rows, column)])
         axes.set_xlabel(f"{_axis_name(measure)} to target")
         _legend(figure, marks)
         return figure
@@ -90,24 +92,34 @@ class Plots:
         """Each method's amount to the target, or for a round if there is none, across the sweep points."""
         results = self._results
         rows, column = self._estimates(measure, target)
+        bounds = rows[f"{column}_at_least"].where(rows[column] == np.inf)
+        missed = rows["missed" if "missed" in rows else "failed"] > 0
         rows = rows.replace(np.inf, np.nan)
         figure, axes = _figure(3)
-        lines = {}
+        lines, marks, count = {}, {}, len(results.methods)
         for method, own in rows.groupby("method", sort=False):
-            at = results.points_of(own)
+            at = results.points_of(own) + (results.methods.index(method) - (count - 1) / 2) * min(0.1, 0.6 / count)
             style: dict[str, Any] = {**self._style(method), "marker": "o"}
             if len(results.sweep) > 1:  # Neighbouring points then have no order that a line could show.
                 style |= {"marker": "o" if style["linestyle"] == "-" else "x", "linestyle": ""}
             (lines[method],) = axes.plot(at, own[column], markersize=4, linewidth=1.2, **style)
             axes.vlines(at, own[f"{column}_low"], own[f"{column}_high"], color=style["color"], alpha=0.5)
+            for name, marker, heights in (
+                ("some seeds missed", "o", own[column].where(missed)),
+                ("too many missed: needs more", "^", bounds[own.index]),
+            ):
+                if heights.notna().any():
+                    hollow: dict[str, Any] = {"marker": marker, "linestyle": "", "markersize": 5, "mfc": "white"}
+                    axes.plot(at, heights, color=style["color"], zorder=3, **hollow)
+                    marks[name] = Line2D([], [], color="#777", **hollow)
         ticks = range(0, len(results.points), -(-len(results.points) // 12))
         names = [_label(", ".join(map(str, results.points[tick]["values"].values())), 24) for tick in ticks]
         crowded = sum(map(len, names)) > 45
         axes.set_xticks(ticks, names, rotation=40 * crowded, ha="right" if crowded else "center")
-        _log_if_wide(axes, "y", rows[column].dropna().tolist())
+        _log_if_wide(axes, "y", [*rows[column].dropna(), *bounds.dropna(), *_drawn_limits(rows, column)])
         ylabel = _axis_name(measure) + column.removeprefix(measure).replace("_", " ")
         axes.set(xlabel=_label(", ".join(results.sweep), 55), ylabel=ylabel)
-        _legend(figure, lines)
+        _legend(figure, lines | marks)
         return figure
 
     def time_breakdown(self, point: Point = None) -> Figure:
@@ -181,7 +193,7 @@ class Plots:
 
     def _estimates(self, measure: str, target: Wanted) -> tuple[pd.DataFrame, str]:
         suffix = "_to_target" if has_target(self._results, target) else "_per_round"
-        rows = self._results.summary(target)
+        rows = summary(self._results, target)
         if measure + suffix not in rows:
             raise InputError(unknown("measure", measure, [n.removesuffix(suffix) for n in rows if n.endswith(suffix)]))
         return rows, measure + suffix
@@ -189,6 +201,12 @@ class Plots:
     def _style(self, method: Any) -> dict[str, Any]:
         lap, place = divmod(self._results.methods.index(method), len(_COLOURS))
         return {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)]}
+
+
+def _drawn_limits(rows: pd.DataFrame, column: str) -> list[float]:
+    """The ends of the intervals that are drawn, which may lie decades beyond any seed."""
+    limits = rows.loc[np.isfinite(rows[column]), [f"{column}_low", f"{column}_high"]].to_numpy(float)
+    return limits[np.isfinite(limits)].tolist()
 
 
 def _label(text: object, width: int = 30) -> str:
@@ -262,7 +280,8 @@ def _log_if_wide(axes: Axes, which: str, values: Sequence[float]) -> None:
         return
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
-    if max(values) < 300 * min(values):
+    # Labels side by side need more room than labels above each other.
+    if max(values) < (60 if which == "x" else 300) * min(values):
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     # Plain numbers: laying out powers of ten as mathematics would take longer than the rest of the figure.
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))

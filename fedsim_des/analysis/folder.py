@@ -1,6 +1,7 @@
 """Reading a result folder: its manifest, its tables whole, and its large tables batch by batch."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, wraps
@@ -109,6 +110,19 @@ class Folder:
     def metric_names(self) -> list[str]:
         """The metrics that were evaluated."""
         return [name for name in self.metrics if name not in {*self.keys, "seed", *COLUMNS["metrics"]}]
+
+    @property
+    def unfinished(self) -> str | None:
+        """For a study that was interrupted or is still running, a sentence on what is missing."""
+        seeds, done = len(self.manifest["seeds"]), self.runs["method"].value_counts()
+        planned = Counter(name for point in self.points for name in point["methods"])
+        short = [name for name, points in planned.items() if done.get(name, 0) < points * seeds]
+        count = f"Only {len(self.runs)} of {planned.total() * seeds} runs have finished"
+        return (
+            f"{count}; some or all of {', '.join(short)} are missing. Run the study again to resume it."
+            if short
+            else None
+        )
 
     def point_index(self, point: Point) -> int:
         """The position of a sweep point."""

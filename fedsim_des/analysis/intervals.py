@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 
 
 def typical(sample: Sample) -> Interval:
-    """The geometric mean. If too many seeds missed, it is infinite and only `low` says anything."""
+    """The geometric mean. If too many seeds missed, it is infinite and only `low` can say anything."""
     if np.isnan(sample.amounts).all():
         return Interval(nan, nan, nan)
     # Fewer than 6 seeds can all lie above the centre by a chance of more than 2.5%, so their missing bounds nothing.
@@ -44,6 +44,11 @@ def typical(sample: Sample) -> Interval:
         return Interval(inf, 0, inf) if sample.bound_only else Interval(0, 0, 0)
     interval = _jackknife(_centres(sample, _least_positive(sample.amounts)))
     return Interval(inf, interval.low, inf) if sample.bound_only else interval
+
+
+def at_least(sample: Sample) -> float:
+    """What these seeds' own geometric mean is known to reach: that of the amounts, as if each miss had just arrived."""
+    return typical(Sample(sample.amounts, np.ones_like(sample.reached))).estimate
 
 
 def ratio(above: Sample, below: Sample) -> Interval:

@@ -1,10 +1,12 @@
 """`Results`: what `fedsim_des.run` and `fedsim_des.load` return."""
 
-from functools import cached_property
+import warnings
+from collections.abc import Callable
+from functools import cached_property, wraps
 from math import inf, nan
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,7 @@ from fedsim_des.analysis.folder import Folder, Point
 from fedsim_des.analysis.summary import paired, speedup, summary
 from fedsim_des.analysis.targets import Wanted, to_target
 from fedsim_des.analysis.trace import chrome_trace
-from fedsim_des.core.errors import InputError
+from fedsim_des.core.errors import InputError, InputWarning
 from fedsim_des.core.tables import model_path
 
 if TYPE_CHECKING:
@@ -25,14 +27,27 @@ if TYPE_CHECKING:
     from fedsim_des.analysis.figures import Plots
 
 
+_Analysis = TypeVar("_Analysis", bound=Callable[..., pd.DataFrame])
+
+
+def _warning_if_unfinished(analysis: _Analysis) -> _Analysis:
+    @wraps(analysis)
+    def warned(folder: Folder, *args: Any, **options: Any) -> pd.DataFrame:
+        if missing := folder.unfinished:
+            warnings.warn(missing, InputWarning, stacklevel=2)
+        return analysis(folder, *args, **options)
+
+    return cast(_Analysis, warned)
+
+
 class Results(Folder):
     """A study's tables, read when first used, and the analyses of them."""
 
     def __repr__(self) -> str:
         return f"<Results of '{self.manifest['name']}' in {self.folder}: {', '.join(self.methods)}>"
 
-    summary = summary
-    speedup = speedup
+    summary = _warning_if_unfinished(summary)
+    speedup = _warning_if_unfinished(speedup)
     to_target = to_target
     curves = curves
     cost_by_strategy = prices.cost_by_strategy
@@ -60,6 +75,14 @@ class Results(Folder):
         from safetensors.torch import load_file
 
         return load_file(path)
+
+    def class_names(self, point: Point = None) -> list[Any] | None:
+        """The data's label for each class, in the order of the model's outputs; None if they have no names."""
+        return self._names("class_names", point)
+
+    def feature_names(self, point: Point = None) -> list[str] | None:
+        """For a table, the column behind each of the model's inputs; otherwise None."""
+        return self._names("feature_names", point)
 
     def reprice(
         self, *, arbitrary: float | None = None, random: float | None = None, delegate: float | None = None
@@ -105,6 +128,11 @@ class Results(Folder):
         from fedsim_des.analysis.export import export
 
         return export(self, folder)
+
+    def _names(self, key: str, point: Point) -> list[Any] | None:
+        """A sweep needs no `point` if its points agree."""
+        names = [each.get(key) for each in self.points]
+        return names[0 if point is None and names.count(names[0]) == len(names) else self.point_index(point)]
 
     @cached_property
     def _ledger(self) -> prices.Ledger:

@@ -29,7 +29,7 @@ def answer(results: Results, comparison: Comparison) -> Blocks:
         for measure in dict.fromkeys([comparison.measure, "cost"]):
             caption = f"{measure.capitalize()} to the target, best first, with 95% intervals."
             yield Picture(f"{measure}-to-target", caption, results.plot.comparison(measure, point=comparison.point))
-    if comparison.decided and len(comparison.rows) > 2:
+    if comparison.decided and len(comparison.contenders) > 2:
         yield comparison.leads()
 
 
@@ -56,8 +56,16 @@ def time_spent(results: Results, comparison: Comparison) -> Blocks:
     run = results.runs.iloc[results.run_index(comparison.leader, point=comparison.point)]
     held = results.rows_at(results.activity.stragglers(), comparison.point)
     held = held[(held["method"] == run["method"]) & (held["seed"] == run["seed"])].head(5)
+    fleet = results.rows_at(results.clients, comparison.point)
+    names = fleet[fleet["seed"] == run["seed"]].set_index("client").get("name", pd.Series()).dropna()
     rows = [
-        [str(row.client), plain(row.group), str(row.contacts), number(row.seconds), percent(row.share)]
+        [
+            plain(names.get(row.client, row.client)),
+            plain(row.group),
+            str(row.contacts),
+            number(row.seconds),
+            percent(row.share),
+        ]
         for row in held.itertuples()
     ]
     caption = "The clients that held that run up longest, by being the slowest of a contact."
@@ -119,7 +127,7 @@ def overview(results: Results) -> Iterator[Picture]:
     """The figures that span a sweep."""
     if len(results.points) > 1 and results.cases:
         for measure in ("time", "cost"):
-            caption = f"{measure.capitalize()} across the sweep, with 95% intervals. A gap: too few seeds got there."
+            caption = f"{measure.capitalize()} across the sweep, with 95% intervals."
             yield Picture(f"sweep-{measure}", caption, results.plot.sweep(measure))
 
 

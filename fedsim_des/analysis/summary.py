@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedsim_des.analysis.curves import final_values
 from fedsim_des.analysis.folder import FAILED, Folder, remembered
-from fedsim_des.analysis.intervals import Interval, Sample, ratio, typical
+from fedsim_des.analysis.intervals import Sample, at_least, ratio, typical
 from fedsim_des.analysis.prices import STRATEGIES, cost_by_strategy
 from fedsim_des.analysis.targets import MEASURES, Wanted, check_measure, has_target, per_round, to_target
 from fedsim_des.core.errors import InputError, unknown
@@ -74,6 +74,7 @@ def _sample(amounts: pd.DataFrame, measure: str, runs: np.ndarray) -> Sample:
 
 
 def _estimates(folder: Folder, amounts: pd.DataFrame, measure: str, name: str) -> dict[str, np.ndarray]:
-    intervals = [typical(_sample(amounts, measure, case.runs)) for case in folder.cases]
-    columns = np.reshape(intervals, (-1, len(Interval._fields))).T
-    return dict(zip((name, f"{name}_low", f"{name}_high"), columns, strict=True))
+    names = [name + suffix for suffix in ("", "_low", "_high", "_at_least")]
+    samples = (_sample(amounts, measure, case.runs) for case in folder.cases)
+    rows = [(*typical(sample), at_least(sample)) for sample in samples]
+    return dict(zip(names, np.reshape(rows, (-1, len(names))).T, strict=True))

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from math import inf, isfinite, isnan
+from math import inf, isfinite, isnan, nan
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from fedsim_des.analysis.folder import FAILED, Folder
+from fedsim_des.analysis.idle import OUTCOMES, idle_runs, likely_cause
 from fedsim_des.analysis.prices import STRATEGIES
 from fedsim_des.analysis.summary import paired, summary
 from fedsim_des.analysis.targets import has_target, higher_is_better, own_target, per_round, to_target
@@ -56,16 +57,26 @@ class Comparison:
         self.missed = "missed" if self.target else "failed"
         self.metric = self.target.metric if self.target else next(iter(folder.metric_names), None)
         self.metric = self.metric if self.metric in folder.metric_names else None
+        self._idle = idle_runs(folder)
+        idle = self._idle["idle"].to_numpy()
+        self._cases = [case for case in folder.cases if case.point == point]
+        trained = [idle[case.runs].mean() <= 0.5 for case in self._cases]
+        self._any_trained = any(trained)
+        # A method that never trained has quick rounds and a harmless loss, and must not win by them.
+        self.contenders = rows[trained] if self._any_trained else rows
         # A fleet without delays takes no time, and can be compared only by cost.
         self.measure = "time" if (rows["time"] > 0).any() or rows["time"].isna().all() else "cost"
         best = self._ranked(self.measure)[0]
         self.leader: str = best["method"]
-        self.tied = (rows[self.measure + self.suffix] == best[self.measure + self.suffix]).sum() > 1
+        self.tied = (self.contenders[self.measure + self.suffix] == best[self.measure + self.suffix]).sum() > 1
         # With metrics and no target, quick rounds alone make no winner.
         self.decided = isfinite(best[self.measure + self.suffix]) and bool(self.target or not self.metric)
+        self.decided &= self._any_trained
 
     def verdict(self) -> list[str]:
         """A headline, then sentences on how much and how surely."""
+        if not self._any_trained:
+            return ["No method trained: most runs used no reply or ended no round."]
         if not self.decided:
             return self._verdict_by_metric(self.metric) if self.metric else ["No method finished enough of its runs."]
         ranked = self._ranked(self.measure)
@@ -104,18 +115,20 @@ class Comparison:
         if self.rows[self.missed].any():
             caption += f" Seeds that {self.missed} count as censored."
         if any(cell.startswith(">") for _, *cells in rows for cell in cells):
-            caption += " Where too many did, > marks a lower bound."
+            caption += " Where too many did, > gives the mean as if they had arrived as they stopped."
         return Table(caption, header + [name.replace("_", " ", 1) for name in final], rows)
 
     def leads(self) -> Table:
         """The leader's paired speed-up over each other method."""
-        rows = []
-        for rival in self._ranked(self.measure)[1:]:
+        rows, column = [], self.measure + self.suffix
+        best, *rivals = self._ranked(self.measure)
+        for rival in rivals:
             lead = self._lead_over(rival["method"])
+            least = rival[f"{column}_at_least"] / best[column] if best[column] else nan
             rows.append(
                 [
                     plain(rival["method"]),
-                    _interval(lead["speedup"], lead["low"], lead["high"]),
+                    _interval(lead["speedup"], lead["low"], lead["high"], least),
                     f"{lead['wins']}/{lead['seeds']}",
                 ]
             )
@@ -137,20 +150,25 @@ class Comparison:
         return Table(caption, ["method", *options, *paid], rows, 1 + len(options))
 
     def notes(self) -> list[str]:
-        """The runs that failed, and why."""
+        """The runs that failed or never trained, and why."""
         notes = []
-        for case in (case for case in self.folder.cases if case.point == self.point):
+        for case in self._cases:
             runs = self.folder.runs.iloc[case.runs]
             for status, same in runs[runs["status"].isin(FAILED)].groupby("status"):
                 # Of a traceback, the last line names the error.
                 reason = str(same["reason"].fillna("").iloc[0]).strip().rpartition("\n")[2]
                 verb = "crashed" if status == "error" else status
                 notes.append(plain(f"{case.method} {verb} on {_seeds(same['seed'].tolist())}: {reason}"))
+            if len(idle := runs[self._idle["idle"].iloc[case.runs] & (runs["status"] != "stalled")]):
+                lack = "used no reply" if idle["rounds"].any() else "ended no round"
+                method = self.folder.points[self.point]["methods"][case.method]
+                cause = likely_cause(self._idle.loc[idle.index, OUTCOMES].sum(), method)
+                notes.append(plain(f"{case.method} {lack} on {_seeds(idle['seed'].tolist())}. {cause}"))
         return notes
 
     def _ranked(self, measure: str) -> list[dict[Any, Any]]:
         column = measure + self.suffix
-        order = self.rows.sort_values([column, self.missed, f"{column}_low"], kind="stable")
+        order = self.contenders.sort_values([column, self.missed, f"{column}_low"], kind="stable")
         return order.to_dict("records")
 
     def _lead_over(self, rival: str) -> dict[str, Any]:
@@ -184,7 +202,7 @@ class Comparison:
 
     def _verdict_by_metric(self, metric: str) -> list[str]:
         falls = not higher_is_better(self.folder, metric)
-        best = self.rows.sort_values(f"final_{metric}", ascending=falls, kind="stable").iloc[0]
+        best = self.contenders.sort_values(f"final_{metric}", ascending=falls, kind="stable").iloc[0]
         value = best[f"final_{metric}"]
         ending = f"{plain(best['method'])} ends with the best {metric}, a median of {value:.4g}."
         ending = ending if isfinite(value) else "Every method diverged or crashed."
@@ -215,10 +233,9 @@ def sweep_verdict(compared: list[Comparison]) -> str:
 
 def study_notes(folder: Folder) -> list[str]:
     """Whether the study is whole, the warnings that it recorded, and whether its methods differ in aggregation."""
-    planned = len(folder.manifest["seeds"]) * sum(len(point["methods"]) for point in folder.points)
     notes = [plain(note) for note in dict.fromkeys(folder.manifest.get("notes", []))]
-    if len(folder.runs) < planned:
-        notes.insert(0, f"Only {len(folder.runs)} of {planned} runs have finished. Run the study again to resume it.")
+    if missing := folder.unfinished:
+        notes.insert(0, plain(missing))
     for point in folder.points:
         if len(rules := sorted({method["aggregation"] for method in point["methods"].values()} - {None})) > 1:
             advice = "Give them the same one to rule that out."
@@ -232,12 +249,12 @@ def study_notes(folder: Folder) -> list[str]:
 def _with_interval(row: dict[Any, Any], column: str) -> str:
     if column.endswith("target") and row["missed"] == row["seeds"]:
         return "not reached"
-    return _interval(row[column], row[f"{column}_low"], row[f"{column}_high"])
+    return _interval(row[column], row[f"{column}_low"], row[f"{column}_high"], row[f"{column}_at_least"])
 
 
-def _interval(estimate: float, low: float, high: float) -> str:
+def _interval(estimate: float, low: float, high: float, at_least: float) -> str:
     if estimate == inf:
-        return f"> {number(low)}" if low > 0 else "-"
+        return f"> {number(at_least)}" if at_least > 0 else "-"
     if isnan(low) or number(low) == number(high):
         return number(estimate)
     return f"{number(estimate)} [{number(low)}, {number(high)}]"

@@ -3,8 +3,10 @@ import sys
 from base64 import b64decode
 from html.parser import HTMLParser
 from io import StringIO
+from itertools import pairwise
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 from rich.console import Console
@@ -92,6 +94,7 @@ def test_names_stay_text_in_exports(folder, toy, tmp_path):
         ({"a": [20], "b": [10]}, "One seed gives no interval"),
         ({"a": [20, 30], "b": [20, 30]}, "It ties with b"),
         ({"a": [20, 30, 25], "b": [1, None, None]}, "a reaches the target in 24.7 s. It is the only method"),
+        ({"a": [1e4, None], "b": [20, 30]}, "a > 100000 > 3 1/2"),
         ({"a": [None, None]}, "not reached not reached 2/2"),
     ],
 )
@@ -113,7 +116,7 @@ def test_failures_gaps_and_differing_rules_are_pointed_out(folder, toy):
     for text in (sentences(results), Page(results).text):
         assert "b diverged on seeds 0, 1: the loss is not finite" in text
         assert "c crashed on seed 0: KeyError: 3" in text
-        assert "Only 5 of 6 runs have finished" in text
+        assert "Only 5 of 6 runs have finished; some or all of c are missing" in text
         assert "Two clients are empty." in text
         assert "differ in aggregation (normalised, unbiased)" in text
 
@@ -142,3 +145,75 @@ def test_a_sweep_gets_an_overview_and_a_verdict_for_each_point(folder):
     assert "defaults.lr = 0.1 : a reaches the target in 10 s" in text
     assert "defaults.lr = 1 : b reaches the target in 20 s" in text
     assert [line.get_ydata().tolist() for line in results.plot.sweep().axes[0].lines] == [[10, 50], [30, 20]]
+
+
+def test_a_heading_breaks_only_between_words(folder, toy):
+    tables = toy(["a", "b"], 2)
+    tables["metrics"] = pd.DataFrame(tables["metrics"]).rename(columns={"train_loss": "validation_accuracy"})
+    text = printed(folder(tables, target=None))
+    assert re.search(r"^method .* validation_accuracy$", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("times", [[300, 420, None], [300, 900], [2e4, 3e4, 9e4], [100, 4000, 20000]])
+def test_tick_labels_do_not_touch_however_wide_an_interval_is(folder, times):
+    runs = [run | {"time": 1800} for run in arrivals(adaptive=times)]
+    figure = folder({"runs": runs}).plot.comparison()
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    low, high = axes.get_xlim()
+    boxes = [label.get_window_extent() for label in axes.get_xticklabels() if low <= label.get_position()[0] <= high]
+    assert len(boxes) > 1
+    assert all(left.x1 + 2 < right.x0 for left, right in pairwise(boxes))
+
+
+def test_a_sweep_sets_methods_side_by_side_and_marks_misses(folder):
+    points = [{"defaults.lr": lr} for lr in (0.1, 1)]
+    runs = [{**points[0], **run} for run in arrivals(a=[10, 10], b=[10, 10])]
+    runs += [{**points[1], **run} for run in arrivals(a=[50, 50], b=[100, None])]
+    a, b, bound = folder({"runs": runs}, points=points).plot.sweep().axes[0].lines
+    assert a.get_xdata()[0] < 0 < b.get_xdata()[0] < 0.5
+    assert bound.get_marker() == "^"
+    np.testing.assert_allclose(bound.get_ydata(), [np.nan, (100 * 1e6) ** 0.5])
+
+
+STUDY = {"clients": 4, "seeds": 2, "problem": {"data": "digits"}, "fleet": {"compute": 1}, "stop": {"time": 5}}
+ONLINE = [{"count": 3, "compute": 1}, {"count": 1, "availability": {"kind": "windows", "online": [[50, 60]]}}]
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "words"),
+    [
+        ({"deadline": 0.1}, {}, "m used no reply on seeds 0, 1. No reply came in time: raise its `deadline`"),
+        ({"algorithm": "icgm"}, {"fleet": ONLINE}, "m ended no round on seeds 0, 1. It starts by hearing from every"),
+        ({}, {"fleet": {"compute": 9}}, "m ended no round on seeds 0, 1. The budget ran out"),
+        ({}, {"fleet": {"compute": 1, "dropout": {"probability": 1}}}, "Its jobs died"),
+        ({}, {"fleet": ONLINE[1] | {"count": 4, "compute": 1}}, "It sent no job"),
+    ],
+)
+def test_a_method_that_never_trained_is_explained_and_not_best(simulate, method, changes, words):
+    results = simulate(STUDY | {"methods": {"m": method}} | changes)
+    for text in (sentences(results), Page(results).text):
+        assert words in text
+        assert "No method trained" in text
+        assert "the best" not in text
+
+
+def test_rounds_that_use_no_reply_do_not_win_by_being_quick(simulate):
+    results = simulate(STUDY | {"methods": {"hasty": {"deadline": 0.1}, "steady": {}}}, timing_only=True)
+    assert "steady takes 1 s a round. Note: hasty used no reply" in sentences(results)
+
+
+def test_the_datas_names_reach_the_results_as_text(simulate, tmp_path):
+    (tmp_path / "visits.csv").write_text("site,dose,label\n<b>z</b>,1,well\n=1+1,2,ill\n=1+1,3,well\n")
+    problem = {"data": {"kind": "csv", "path": tmp_path / "visits.csv", "client": "site"}}
+    sweep = {"problem.partition": ["contiguous", "natural"]}
+    study = STUDY | {"clients": 2, "seeds": 1, "problem": problem, "methods": {"m": {}}, "sweep": sweep}
+    results = simulate(study)
+    named = pd.read_parquet(results.folder / "clients").dropna(subset="name")
+    assert named[[*sweep, "name", "samples"]].to_numpy().tolist() == [
+        ["natural", "<b>z</b>", 1],
+        ["natural", "=1+1", 2],
+    ]
+    assert (results.class_names(), results.feature_names()) == (["ill", "well"], ["dose"])
+    assert {"<b>z</b>", "=1+1"} & set(Page(results).texts)
+    assert "name" not in simulate(STUDY | {"methods": {"m": {}}}).clients

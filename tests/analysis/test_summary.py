@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim_des.core.errors import InputError
+from fedsim_des.core.errors import InputError, InputWarning
 
 
 def run(method, seed, arrival=None, status="budget", time=100, rounds=10):
@@ -119,3 +119,15 @@ def test_a_far_quicker_method_still_gets_a_fine_grid_which_the_others_share(fold
     quick, slow = (own for _, own in curves.groupby("method"))
     assert set(quick["train_loss"]) == {1, 2, 3}
     assert set(quick["time"][:-1]) < set(slow["time"])
+
+
+def test_missed_seeds_still_bound_their_own_mean(folder):
+    runs = [run("some", 0, 25), run("some", 1), run("none", 0), run("none", 1), run("all", 0, 4), run("all", 1, 9)]
+    assert folder({"runs": runs}).summary()["time_to_target_at_least"].tolist() == [50, 100, 6]
+
+
+def test_an_unfinished_study_warns_of_what_is_missing(folder):
+    results = folder({"runs": [run("done", 0, 10)]}, methods=["done", "pending"])
+    for analysis in (results.summary, lambda: results.speedup("done")):
+        with pytest.warns(InputWarning, match="1 of 2 runs.* of pending are missing"):
+            analysis()
