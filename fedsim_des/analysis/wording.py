@@ -133,6 +133,7 @@ class Comparison:
                 ]
             )
         caption = f"How many times less {self.measure} {plain(self.leader)} needs, paired by seed [95% interval]."
+        caption += " After >, missed seeds count as arriving as they stopped." * any(row[1][0] == ">" for row in rows)
         return Table(caption, ["against", "speed-up", "seeds won"], rows)
 
     def setup(self) -> Table:
@@ -205,7 +206,8 @@ class Comparison:
         best = self.contenders.sort_values(f"final_{metric}", ascending=falls, kind="stable").iloc[0]
         value = best[f"final_{metric}"]
         ending = f"{plain(best['method'])} ends with the best {metric}, a median of {value:.4g}."
-        ending = ending if isfinite(value) else "Every method diverged or crashed."
+        others = " that trained" * (len(self.contenders) < len(self.rows))
+        ending = ending if isfinite(value) else f"Every method{others} diverged or crashed."
         if self.target:
             return [f"No method reached the target{'' if self._all_missed() else ' on enough seeds'}.", ending]
         return [ending, "Set a target to compare the time and cost of reaching it."]

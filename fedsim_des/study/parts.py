@@ -54,7 +54,7 @@ def encode_clients(federations: list[Federation], arm: Arm, plan: Plan) -> bytes
     for fed in federations:
         drawn = fed.oracle.columns()
         samples = fed.samples if fed.instance else None
-        columns = {"client": np.arange(fed.clients), "samples": samples, "share": fed.shares, **drawn}
+        columns: dict[str, Any] = {"client": np.arange(fed.clients), "samples": samples, "share": fed.shares, **drawn}
         if fed.instance and fed.instance.client_names:
             columns["name"] = list(map(str, fed.instance.client_names))
         types = _types("clients", plan)
