@@ -97,6 +97,7 @@ def test_parts_may_differ_in_their_columns(swept):
     assert Results(swept.folder).metrics["test_accuracy"].dropna().tolist() == [0.5]
 
 
+@pytest.mark.filterwarnings("ignore:Only . of")
 def test_rows_of_unfinished_runs_stay_out_of_analyses(folder, toy):
     tables = toy(["a", "b"], 3)
     finished = {name: [row for row in rows if row["seed"] < 2] for name, rows in tables.items()}

@@ -42,6 +42,7 @@ def test_a_method_that_always_misses_is_last_however_soon_it_stops(folder):
     assert results.speedup("slow")["speedup"].tolist() == [0, 1]
 
 
+@pytest.mark.filterwarnings("ignore:Only . of")
 def test_speedups_are_paired_on_the_seeds_that_both_methods_have(folder):
     runs = [run("base", seed, time) for seed, time in enumerate([2, 90, 30, 8])]
     runs += [run("new", seed, time) for seed, time in [(1, 45), (2, 15), (3, 4), (4, 1)]]
