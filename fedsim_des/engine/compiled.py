@@ -28,19 +28,13 @@ class Compiled:
     """Runs plain descents for a float32 chain of linear layers with ReLU between them, on the host."""
 
     def __init__(self, path: Fused) -> None:
-        from fedsim_des.engine.loop import descend, layout
+        from fedsim_des.engine.loop import Layout, descend
 
         self.path, self.descend = path, descend
         self.l2, self.shape, self.widest = path.objective.l2, (path.size,), _LARGEST_BATCH // path.values
         linear = [(layer.shapes[0][1], layer.values, layer.bias) for layer in path.layers[::2]]
         self.inputs, self.dual = linear[0][0], Dual(*linear[0][:2])
-
-        @lru_cache(maxsize=4096)
-        def plan(inputs: int, width: int) -> tuple[NDArray, NDArray]:
-            sizes = np.array([(inputs, *linear[0][1:]), *linear[1:]], np.int64)
-            return sizes, layout(sizes, width)
-
-        self._plan = plan
+        self._layout = lru_cache(4096)(lambda inputs, width: Layout([(inputs, *linear[0][1:]), *linear[1:]], width))
 
     @classmethod
     def of(cls, path: Path) -> "Compiled | None":
@@ -72,12 +66,12 @@ class Compiled:
         width = positions.shape[1]
         job = *labels, rows, positions, counts, work.steps, work.lr, self.l2, work.prox, bool(wanted)
         if "grad_norm" in wanted or not self.dual.pays(len(rows), work.steps * width):
-            found = self.descend(*self._plan(self.inputs, width), y, shift, x, *job, _NO_MATRIX)
+            found = self.descend(*self._layout(self.inputs, width).workspace(), y, shift, x, _NO_MATRIX, *job)
         else:
             own, gram = self.dual.rows(task, x)
             entered, moves = self.dual.enter(y, own), np.zeros((len(rows), self.dual.units), f32)
             narrow_shift = self.dual.enter(shift, own) if len(shift) else shift
-            found = self.descend(*self._plan(len(rows), width), entered, narrow_shift, gram, *job, moves)
+            found = self.descend(*self._layout(len(rows), width).workspace(), entered, narrow_shift, gram, moves, *job)
             self.dual.leave(y, shift, entered, moves, own, work, self.l2)
         result = Result(y)
         for name in wanted:

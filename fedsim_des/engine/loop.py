@@ -5,17 +5,18 @@ descent rule is written a second time, for plain SGD in float32. Numba renews it
 when `tiles` or `simd` do.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
-from numba import types
+from numba import float32, float64, int64, types
 from numpy import float32 as f32
 from numpy.typing import NDArray
 
 from fedsim_des.engine.simd import LANES, bits_to_exponent, load, store, view, where_below, zeros
-from fedsim_des.engine.tiles import TILE, Rule, backward, copy_row, dots, inner, update
+from fedsim_des.engine.tiles import OPTIONS, TILE, Rule, backward, copy_row, dots, inner, update
 
 WEIGHT, SHIFT, INPUTS, DELTA = range(4)
 """A layer's matrices. Its bias is one more column of the weight, which meets an input of 1. Delta is (units, rows)."""
@@ -23,7 +24,7 @@ _ROUND = 1.5 * 2**23 + 127
 """Adding this rounds to a whole number n, and leaves the exponent of 2**n in the last bits."""
 
 
-@inner
+@numba.njit(inline="always")
 def _matrix(memory: NDArray, places: NDArray, layer: int, kind: int) -> NDArray:
     start, rows, columns = places[layer, kind, 0], places[layer, kind, 1], places[layer, kind, 2]
     return view(memory, start, rows, columns)
@@ -78,13 +79,15 @@ def _cross_entropy(z: NDArray, units: int, labels: NDArray, count: int, losses: 
         scale = share / odds
         for unit in range(classes):
             store(z, unit, first, load(z, unit, first, register) * scale)
-        store(losses, 0, first, top - load(losses, 0, first, register))
-        store(losses, 1, first, odds)
-    for row in range(count):
-        z[labels[row] ^ binary, row] -= share
-        z[1, row] *= 1 - binary
         if tally:
-            losses[0, row] += np.log(losses[1, row])
+            store(losses, 0, first, top - load(losses, 0, first, register))
+            store(losses, 1, first, odds)
+    for row in range(count):
+        z[np.uint64(labels[row] ^ binary), row] -= share
+    for first in range(0, count * binary, LANES):
+        store(z, 1, first, register)
+    for row in range(count if tally else 0):
+        losses[0, row] += np.log(losses[1, row])
 
 
 @inner
@@ -142,18 +145,28 @@ def _backward(memory: NDArray, places: NDArray, layers: NDArray, count: int, rul
     return norm
 
 
-@inner
+@numba.njit(inline="always")
 def _delta(memory: NDArray, places: NDArray, layer: int) -> NDArray:
     delta = _matrix(memory, places, layer, DELTA)
     return delta if layer == len(places) - 1 else delta.T
 
 
+@inner
+def _note_moves(moves: NDArray, own: NDArray, delta: NDArray, count: int, factor: Any) -> None:
+    for row in range(count):
+        for unit in range(moves.shape[1]):
+            moves[np.uint64(own[row]), unit] += factor * delta[unit, row]
+
+
 def _descend(
     layers: NDArray,
     places: NDArray,
+    memory: NDArray,
+    numbers: NDArray,
     y: NDArray,
     shift: NDArray,
     x: NDArray,
+    moves: NDArray,
     classes: NDArray,
     targets: NDArray,
     rows: NDArray,
@@ -164,33 +177,30 @@ def _descend(
     l2: float,
     prox: float,
     tally: bool,
-    moves: NDArray,
 ) -> tuple[float, float, float]:
     """Move `y` in place. If `tally` is set, give the mean loss, the mean squared loss and the root mean squared norm.
 
-    `layers` has each one's inputs, units and bias, and `places` where its matrices lie. The labels are `classes`, or
-    `targets` if there are none. Given `moves` (rows, units), the first layer is in its dual form: `x` is the Gram
-    matrix, and each row's deltas are added to `moves`, as they stand after the decay of later steps.
+    The first four arguments are `Layout.workspace()`. The labels are `classes`, or `targets` if there are none.
+    Given `moves` (rows, units), the first layer is in its dual form: `x` is the Gram matrix, and each row's deltas
+    are added to `moves`, as they stand after the decay of later steps.
     """
-    last, width, dual = len(layers) - 1, places[0, INPUTS, 1], len(moves) > 0
-    size = places[last, DELTA, 0] + places[last, DELTA, 1] * places[last, DELTA, 2]
-    owner, numbers = np.zeros(size + 16 + 2 * (width + LANES), f32), np.zeros(2 * width, np.int64)
-    memory = owner[(64 - np.int64(owner.ctypes.data) % 64) // 4 :]  # On a cache line, so that no load straddles two.
-    sources, labels, losses = numbers[:width], numbers[width:], view(memory, size, 2, width + LANES)
-    batch, z = _matrix(memory, places, 0, INPUTS), _delta(memory, places, last)
+    memory = memory[(64 - np.int64(memory.ctypes.data) % 64) // 4 :]  # On a cache line, so that no load straddles two.
+    last, dual, sources, labels = len(layers) - 1, len(moves) > 0, numbers[0], numbers[1]
+    batch, z = _matrix(memory, places, 0, INPUTS), _matrix(memory, places, last, DELTA)
+    losses = view(memory, len(memory) - 2 * z.shape[1], 2, z.shape[1])
     rule = Rule(f32(lr), f32(l2), f32(prox), len(shift) > 0, tally and not dual)
     _exchange(memory, places, layers, WEIGHT, y, True)
     if rule.shifted:
         _exchange(memory, places, layers, SHIFT, shift, True)
-    for row in range(width):
+    for row in range(len(batch)):
         batch[row, layers[0, 0]] = layers[0, 2]
     samples, loss, squared, norms = 0, 0.0, 0.0, 0.0
     for step in range(steps):
         count, own = counts[step % len(counts)], positions[min(step, len(positions) - 1)]
-        for row in range(count if step < len(positions) else 0):
-            sources[row] = rows[own[row]]
-            labels[row] = classes[sources[row]] if len(classes) else 0
-            copy_row(batch, row, x, own[row] if dual else sources[row], x.shape[1])
+        for row in range(count if step < len(positions) else 0):  # Otherwise every step reads the same rows.
+            source = sources[row] = rows[np.uint64(own[row])]  # An unsigned index is not checked for its sign.
+            labels[row] = classes[np.uint64(source)] if len(classes) else 0
+            copy_row(batch, row, x, own[row] if dual else source, x.shape[1])
         _forward(memory, places, layers, count, own, dual)
         if len(classes):
             _cross_entropy(z, layers[last, 1], labels, count, losses, tally)
@@ -200,43 +210,49 @@ def _descend(
             loss, squared = loss + losses[0, row], squared + losses[0, row] ** 2
         samples, norms = samples + count, norms + _backward(memory, places, layers, count, rule)
         if dual:
-            delta, factor = _delta(memory, places, 0), f32(-lr * (1 - lr * (l2 + prox)) ** (steps - 1 - step))
-            for row in range(count):
-                for unit in range(moves.shape[1]):
-                    moves[np.uint64(own[row]), unit] += factor * delta[unit, row]
+            decay = (1 - lr * (l2 + prox)) ** (steps - 1 - step)
+            _note_moves(moves, own, _delta(memory, places, 0), count, f32(-lr * decay))
     _exchange(memory, places, layers, WEIGHT, y, False)
     return loss / max(samples, 1), squared / max(samples, 1), np.sqrt(norms / max(steps, 1))
 
 
-def layout(layers: NDArray, width: int) -> NDArray:
-    """The start and shape of each layer's matrices, for batches of up to `width` rows."""
+class Layout:
+    """Where each layer's matrices lie, for layers of (inputs, units, bias) and batches of up to `width` rows."""
 
-    def padded(size: int, multiple: int) -> int:
-        return -(-size // multiple) * multiple
+    def __init__(self, layers: Sequence[tuple[int, int, bool]], width: int) -> None:
+        rows, shapes = _padded(width, TILE), []
+        for inputs, units, _ in layers:
+            weight = _padded(units, TILE), _padded(inputs + 1, LANES)
+            shapes.append([weight, weight, (rows, weight[1]), (rows, _padded(units + 1, LANES))])
+        shapes[-1][DELTA] = weight[0], _padded(width, LANES)
+        sizes = np.prod(shapes, 2, keepdims=True)
+        self.places = np.concatenate([sizes.cumsum().reshape(sizes.shape) - sizes, shapes], 2)
+        self.layers, self.width = np.array(layers, np.int64), width
+        self.size = int(sizes.sum()) + 16 + 2 * _padded(width, LANES)
+        """With room to align the start, and for two rows of losses at the end."""
 
-    rows, shapes = padded(width, TILE), []
-    for inputs, units, _ in layers:
-        weight = padded(units, TILE), padded(inputs + 1, LANES)
-        shapes.append([weight, weight, (rows, weight[1]), (rows, padded(units + 1, LANES))])
-    shapes[-1][DELTA] = weight[0], padded(width, LANES)
-    sizes = np.prod(shapes, 2, keepdims=True)
-    return np.concatenate([sizes.cumsum().reshape(sizes.shape) - sizes, shapes], 2)
+    def workspace(self) -> tuple[NDArray, ...]:
+        return self.layers, self.places, np.zeros(self.size, f32), np.empty((2, self.width), np.int64)
 
 
-def _given(kind: Any, dimensions: int) -> Any:
+def _padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _read(kind: Any, dimensions: int) -> Any:
     return types.Array(kind, dimensions, "C", readonly=True)
 
 
-descend: Any = numba.njit(_descend, error_model="numpy", nogil=True)
+descend: Any = numba.njit(_descend, nogil=True, **OPTIONS)
 with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
     descend.enable_caching()
 # One signature, so that read-only data is no reason to compile again.
 descend.compile(
     (
-        *(_given(types.int64, 2), _given(types.int64, 3), types.float32[::1], _given(types.float32, 1)),
-        *(_given(types.float32, 2), _given(types.int64, 1), _given(types.float32, 2)),
-        *(_given(types.int64, 1), _given(types.int64, 2), _given(types.int64, 1), types.int64),
-        *(types.float64, types.float64, types.float64, types.boolean, types.float32[:, ::1]),
+        *(_read(int64, 2), _read(int64, 3), float32[::1], int64[:, ::1]),
+        *(float32[::1], _read(float32, 1), _read(float32, 2), float32[:, ::1]),
+        *(_read(int64, 1), _read(float32, 2), _read(int64, 1), _read(int64, 2), _read(int64, 1)),
+        *(int64, float64, float64, float64, types.boolean),
     )
 )
 descend.disable_compile()

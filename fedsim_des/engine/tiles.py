@@ -24,7 +24,9 @@ from fedsim_des.engine.simd import (
 )
 
 TILE = 4
-inner = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
+OPTIONS: Any = {"error_model": "numpy", "_nrt": False}
+"""Compiled code here allocates nothing, so it need not count references, which would take a third of a small step."""
+inner = numba.njit(**OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True})
 """For functions that only compiled code calls."""
 
 
@@ -44,9 +46,9 @@ def copy_row(target: NDArray, row: int, source: NDArray, source_row: int, length
         for column in range(length):
             target[row, column] = source[source_row, column]
         return
-    register = zeros(LANES)
-    for first in range(0, length, LANES):
-        column = min(first, length - LANES)
+    register, last = zeros(LANES), length - LANES
+    store(target, row, last, load(source, source_row, last, register))
+    for column in range(0, last, LANES):
         store(target, row, column, load(source, source_row, column, register))
 
 
