@@ -79,17 +79,15 @@ class _Held(Batches):
         super().__init__(path, tasks)
         self.width, self.filled = max(1, *sizes), np.array([sizes])
         splits = [task.instance.train for task in tasks]
-        # Seeds often ask the same of one client: then one lane of x serves all.
-        alike = all(
-            s.x is splits[0].x and np.array_equal(own, rows[0]) for s, own in zip(splits[1:], rows[1:], strict=True)
-        )
         lanes = [(split.x, own) for split, own in zip(splits, rows, strict=True)]
-        if alike:
-            self.x = self._lane(*lanes[0])[None]
-        elif path.reads_apart and self.width * splits[0].x[0].size >= _LARGE:
-            self.x = Apart(self._lane(*lane).reshape(self.width, -1) for lane in lanes)
+        # Seeds often ask the same of one client: then one copy of its rows serves them all.
+        keys = [(id(x), own.tobytes()) for x, own in lanes]
+        starts = [lane for lane, key in enumerate(keys) if not lane or key != keys[lane - 1]]
+        if path.reads_apart and self.width * splits[0].x[0].size >= _LARGE:
+            runs = map(slice, starts, [*starts[1:], len(lanes)])
+            self.x = Apart([(run, self._lane(*lanes[run.start]).reshape(self.width, -1)) for run in runs])
         else:
-            self.x = self._stack(lanes)
+            self.x = self._stack(lanes) if len(starts) > 1 else self._lane(*lanes[0])[None]
         self.y = self._stack([(split.y, own) for split, own in zip(splits, rows, strict=True)])
 
     def _lane(self, source: NDArray, rows: Indices) -> Array:
@@ -110,7 +108,7 @@ class _Held(Batches):
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         lanes = weights.shape[1]
-        x = Apart(self.x[:lanes]) if type(self.x) is Apart else self.x[:lanes]
+        x = Apart([run for run in self.x.runs if run[0].start < lanes]) if type(self.x) is Apart else self.x[:lanes]
         batch = Batch(x, self.path.encode(self.y[None, :lanes])[0], weights[0], filled.item())
         return repeat([batch], last - first)
 

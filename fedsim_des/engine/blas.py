@@ -5,6 +5,7 @@ takes as long as the arithmetic when one side is only a minibatch wide. So such 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,25 +20,29 @@ _SMALL_DOTS = 1200
 _NARROW = 64
 
 
-class Apart(list[NDArray]):
+@dataclass(slots=True)
+class Apart:
     """A stack of matrices that stay where they are. It can be the right factor of any product here."""
+
+    runs: list[tuple[slice, NDArray]]
+    """Lanes, and the matrix that they share."""
 
     ndim = 3
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), *self[0].shape
+        return self.runs[-1][0].stop, *self.runs[0][1].shape
 
     @property
     def mT(self) -> "Apart":
-        return Apart(matrix.T for matrix in self)
+        return Apart([(lanes, matrix.T) for lanes, matrix in self.runs])
 
 
 def matmul(a: NDArray, b: Any, out: NDArray) -> NDArray:
     if type(b) is not Apart:
         return np.matmul(a, b, out)
-    for factors in zip(a, b, out, strict=False):
-        np.matmul(*factors)
+    for lanes, matrix in b.runs:
+        np.matmul(a[lanes], matrix, out[lanes])
     return out
 
 

@@ -24,11 +24,12 @@ class Block(NamedTuple):
 
 def blocks(path: Path, tasks: Sequence[Task]) -> Iterator[Block]:
     """Jobs share a block if they take the same route and read about as many rows at a step."""
-    groups: dict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
+    groups: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
     for index, task in enumerate(tasks):
         work, offsets = task.work, task.instance.offsets
         rows = offsets.item(task.client + 1) - offsets.item(task.client)
-        groups[_route(work)].append((-min(work.batch_size or rows, rows), -calls(task), index))
+        # A client's jobs lie together, as seeds that share its rows can share one copy of them.
+        groups[_route(work)].append((-min(work.batch_size or rows, rows), -calls(task), task.client, index))
     for route, group in groups.items():
         taking = path.alone() if route is Loss else path
         group.sort()
@@ -41,7 +42,7 @@ def blocks(path: Path, tasks: Sequence[Task]) -> Iterator[Block]:
             start = end
 
 
-def _split(path: Path, jobs: list[tuple[int, int]], width: int) -> Iterator[Block]:
+def _split(path: Path, jobs: list[tuple[int, ...]], width: int) -> Iterator[Block]:
     """Equal blocks of a size that suits the path; an even number of them if they are worth a thread each."""
     most = max(1, min(path.lanes(width), _INDICES // (width * max(1, -jobs[0][0]))))
     count = -(-len(jobs) // most) if len(jobs) >= path.least_lanes else len(jobs)
@@ -49,7 +50,7 @@ def _split(path: Path, jobs: list[tuple[int, int]], width: int) -> Iterator[Bloc
         count = min(count + count % 2, len(jobs))
     size, larger = divmod(len(jobs), count)
     for start, end in pairwise(part * size + min(part, larger) for part in range(count + 1)):
-        yield Block([index for _, index in jobs[start:end]], width)
+        yield Block([job[-1] for job in jobs[start:end]], width)
 
 
 def _route(work: Work) -> Hashable:
