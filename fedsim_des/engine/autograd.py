@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedsim_des.core.work import Gradient
@@ -39,7 +38,7 @@ class Looped(Path):
     """One lane at a time. The module's parameters are views of that lane's vector."""
 
     plain_classifier: bool
-    """Whether a step can take torch's own mean cross-entropy, which spares a small module a tenth of its time."""
+    """Whether the loss's gradient is the softmax less the truth, which spares a small module a tenth of its time."""
 
     def __init__(self, objective: Objective, arrays: Arrays, instance: Instance) -> None:
         super().__init__(objective, arrays)
@@ -68,7 +67,8 @@ class Looped(Path):
             before = torch.get_rng_state()
             self.loss(outputs := module.cpu().train()(x), y)
             logits = self.objective.loss is None and y.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1
-            self.plain_classifier = logits and instance.task == "classification" and self.xp is np
+            in_numpy = self.xp is np and logits and outputs.dtype in (torch.float32, torch.float64)
+            self.plain_classifier = in_numpy and instance.task == "classification"
             return not torch.equal(before, torch.get_rng_state()), max(1, (sum(kept) - self.size) // len(x))
 
     def prefer_channels_last(self, instance: Instance) -> None:
@@ -135,13 +135,14 @@ class Looped(Path):
         tensor, filled = self.arrays.tensor, batch.filled
         # In training, though not in evaluation, all rows of a batch weigh the same.
         if filled and train and self.plain_classifier and not losses:
-            outputs, labels = self._forward(at, batch.x[0, :filled], train), tensor(batch.targets[0, :filled])
-            of_mean = torch.autograd.grad(cross_entropy(outputs, labels), self.own.parameters, allow_unused=True)
-            return add(into, of_mean, keep, filled * batch.weights.item(0))
-        gradients: Sequence[Tensor] = ()
+            outputs = self._forward(at, batch.x[0, :filled], train)
+            errors = outputs.detach().softmax(1)
+            errors.numpy()[np.arange(filled), batch.targets[0, :filled]] -= 1
+            return add(into, pull_back(outputs, errors, self.own.parameters), keep, batch.weights.item(0))
+        gradients: Sequence[Tensor | None] = ()
         if filled:
             found = self.loss(self._forward(at, batch.x[0, :filled], train), tensor(batch.targets[0, :filled]))
-            gradients = weighted_gradients(found, tensor(batch.weights[0, :filled]), self.own.parameters)
+            gradients = pull_back(found, tensor(batch.weights[0, :filled]), self.own.parameters)
         add(into, gradients, keep)
         if not losses:
             return None
@@ -166,9 +167,14 @@ class Looped(Path):
         return outputs
 
 
-def weighted_gradients(losses: Tensor, weights: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-    total = torch.dot(losses if losses.dtype == weights.dtype else losses.to(weights.dtype), weights)
-    return torch.autograd.grad(total, parameters, materialize_grads=True)
+def pull_back(values: Tensor, weights: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """The gradients of the weighted sum of `values`; None for a parameter that has no part in them.
+
+    This is what `torch.autograd.grad` calls, after checks in Python that take a tenth of a small module's step.
+    """
+    return torch.autograd.Variable._execution_engine.run_backward(
+        (values,), (weights,), False, False, tuple(parameters), allow_unreachable=True, accumulate_grad=False
+    )
 
 
 def add(into: Stack, gradients: Sequence[Tensor | None], keep: Array, factor: float = 1.0) -> None:

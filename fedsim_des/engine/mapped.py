@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.func import functional_call, vmap
 
 from fedsim_des.engine.arrays import Array
-from fedsim_des.engine.autograd import Looped, add, weighted_gradients
+from fedsim_des.engine.autograd import Looped, add, pull_back
 from fedsim_des.engine.path import Batch, Path, Stack
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import trainable
@@ -76,5 +76,5 @@ class Mapped(Path):
     ) -> Any:
         parts, tensor = [part.detach().requires_grad_() for part in at.parts], self.arrays.tensor
         found = self._losses(parts, tensor(batch.x), tensor(batch.targets))
-        add(into, weighted_gradients(found.flatten(), tensor(batch.weights).flatten(), parts), keep)
+        add(into, pull_back(found, tensor(batch.weights), parts), keep)
         return self.arrays.from_tensor(found.detach()) if losses else None

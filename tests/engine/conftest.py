@@ -84,7 +84,7 @@ class PlainLoop:
         losses = self.losses(rows)
         total = losses.sum() / max(len(rows), 1) if weights is None else losses @ torch.tensor(weights)
         gradients = torch.autograd.grad(total + self.regulariser(), self.parameters)
-        return torch.cat([g.flatten() for g in gradients]).numpy(), losses.detach().numpy()
+        return torch.cat([g.flatten() for g in gradients]).numpy(), losses.detach().double().numpy()
 
     def vector(self):
         return parameters_to_vector(self.parameters).detach().numpy().copy()

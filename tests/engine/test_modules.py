@@ -256,3 +256,15 @@ def test_batchnorm_trains_on_one_row_and_keeps_whole_counters(kit):
     assert short.buffers[-1] == 2  # Of the batches of 4, 1, 4 and 1 rows.
     counter = engine.state_dict(vector, 0.1 * single.buffers + 0.9 * short.buffers)["1.num_batches_tracked"]
     assert (counter.dtype, counter.shape, counter) == (np.int64, (), 2)
+
+
+def test_a_module_that_computes_in_bfloat16_trains(kit):
+    class Mixed(Residual):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return functional.dropout(super().forward(x), 0.1, self.training)
+
+    objective, instance = Objective(model=Mixed), kit.make_instance(dtype="float32")
+    engine = Engine(objective, instance)
+    task = Task(instance, 0, 0, 0, Gradient((engine.initial(0)[0],)))
+    kit.assert_same(engine.run([task])[0], kit.plain_result(objective, task), 1e-2)
