@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 CORES = sorted(os.sched_getaffinity(0), reverse=True)
-REPEATS = 3
+REPEATS = 7
 Found = dict[str, Any]
 T = TypeVar("T")
 

@@ -43,6 +43,7 @@ def batches_for(path: Path, tasks: Sequence[Task]) -> "Batches":
 class Batches:
     """The rows of each lane at each step, padded to one width."""
 
+    x: Array
     width: int
     filled: Indices
     """(steps or 1, lanes): the rows that are not padding."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
-from numpy.typing import NDArray
 
 from fedsim_des.core.work import Descend, Result, Vector
 from fedsim_des.engine import layers
@@ -48,7 +47,7 @@ class Compiled:
 
     def takes(self, task: Task) -> bool:
         work = task.work
-        if type(work) is not Descend or not is_affine(self.path, work):
+        if type(work) is not Descend or not is_affine(self.path, work) or not task.instance.train.x.flags.c_contiguous:
             return False
         return (work.batch_size or np.inf) <= self.widest or len(task.instance.rows_of(task.client)) <= self.widest
 
@@ -59,12 +58,12 @@ class Compiled:
         work: Any = task.work
         data, rows, wanted = task.instance.train, task.instance.rows_of(task.client), work.statistics
         x, y, shift = data.x.reshape(len(data.x), -1), np.array(work.start, f32), self._shift(work)
-        if y.shape != self.shape or x.shape[1] != self.inputs:  # Compiled code checks no bounds.
+        if y.shape != self.shape or shift.shape not in (self.shape, (0,)):  # Compiled code checks no bounds.
             raise ValueError(f"a descent's vectors must have the model's shape, {self.shape}")
         labels = (data.y, _NO_MATRIX) if data.y.ndim == 1 else (_NO_CLASSES, data.y)
         positions, counts = job_positions(task, len(rows))
         width = positions.shape[1]
-        job = *labels, rows, positions, counts, work.steps, work.lr, self.l2, work.prox, bool(wanted)
+        job = *labels, rows, positions, counts, work.steps, float(work.lr), self.l2, float(work.prox), bool(wanted)
         if "grad_norm" in wanted or not self.dual.pays(len(rows), work.steps * width):
             found = self.descend(*self._layout(self.inputs, width).workspace(), y, shift, x, _NO_MATRIX, *job)
         else:
@@ -84,4 +83,4 @@ class Compiled:
         if work.prox:
             pull = work.prox * (work.start if work.anchor is None else work.anchor)
             shift = -pull if shift is None else shift - pull
-        return _NO_SHIFT if shift is None else np.ascontiguousarray(np.broadcast_to(shift, self.shape), f32)
+        return _NO_SHIFT if shift is None else np.ascontiguousarray(shift, f32)

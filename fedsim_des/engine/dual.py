@@ -19,8 +19,9 @@ from fedsim_des.engine.task import Task
 from fedsim_des.problems.instance import Instance
 
 _GRAM_BYTES = 2**27
-_LOOK_UP = 100
-"""Reading one output and noting one move take as long as this many multiplications in a tile."""
+_MOST_ROWS = 4096
+_LOOK_UP, _CALLS = 100, 2**21
+"""In multiplications that take as long: reading one output and noting its move, and a job's further calls."""
 
 
 class Dual:
@@ -34,7 +35,7 @@ class Dual:
     def pays(self, rows: int, read: int) -> bool:
         """By a count of multiplications for a job that reads so many samples, in which X X' serves two jobs."""
         dual = rows * self.inputs * (rows / 4 + 2 * self.units) + read * self.units * (rows + _LOOK_UP)
-        return rows > 0 and dual < 0.75 * 2 * read * self.units * self.inputs
+        return 0 < rows <= _MOST_ROWS and dual + _CALLS < 0.75 * 2 * read * self.units * self.inputs
 
     def rows(self, task: Task, x: NDArray) -> tuple[NDArray, NDArray]:
         """The client's X, and X X'."""

@@ -59,7 +59,7 @@ def load(_: Any, matrix: Any, row: Any, column: Any, like: Any) -> Any:
     """As many values as `like` has, from this place along a row that is contiguous. Nothing checks the bounds."""
 
     def emit(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, call, values), typ=values[3].type, align=4)
+        return builder.load(_address(context, builder, call, values, values[3].type), align=4)
 
     return like(matrix, types.intp, types.intp, like), emit
 
@@ -70,8 +70,9 @@ def load_group(_: Any, matrix: Any, row: Any, column: Any) -> Any:
 
     def emit(context: Any, builder: Any, call: Any, values: Any) -> Any:
         rows = [builder.add(values[1], values[1].type(offset)) for offset in range(GROUP)]
-        places = [_address(context, builder, call, (values[0], each, values[2])) for each in rows]
-        return _join(builder, [builder.load(place, typ=ir.VectorType(_FLOAT, LANES), align=4) for place in places])
+        register = ir.VectorType(_FLOAT, LANES)
+        places = [_address(context, builder, call, (values[0], each, values[2]), register) for each in rows]
+        return _join(builder, [builder.load(place, align=4) for place in places])
 
     return Vector(STRIP)(matrix, types.intp, types.intp), emit
 
@@ -79,8 +80,7 @@ def load_group(_: Any, matrix: Any, row: Any, column: Any) -> Any:
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, call: Any, values: Any) -> None:
-        place = builder.bitcast(_address(context, builder, call, values), values[3].type.as_pointer())
-        builder.store(values[3], place, align=4)
+        builder.store(values[3], _address(context, builder, call, values, values[3].type), align=4)
 
     return types.void(matrix, types.intp, types.intp, vector), emit
 
@@ -161,9 +161,10 @@ _define("fmul", operator.mul, operator.imul)
 _define("fdiv", operator.truediv)
 
 
-def _address(context: Any, builder: Any, call: Any, values: Any) -> Any:
+def _address(context: Any, builder: Any, call: Any, values: Any, kind: Any) -> Any:
     matrix = context.make_array(call.args[0])(context, builder, values[0])
-    return cgutils.get_item_pointer(context, builder, call.args[0], matrix, values[1:3])
+    first = cgutils.get_item_pointer(context, builder, call.args[0], matrix, values[1:3])
+    return builder.bitcast(first, kind.as_pointer())
 
 
 def _pick(builder: Any, vector: Any, indices: Iterable[int], more: Any = None) -> Any:

@@ -151,7 +151,7 @@ def _inputs(x: Any, dtype: str) -> NDArray:
         return np.divide(x, 255, dtype=dtype, order="C")
     with np.errstate(over="raise"):
         try:
-            return np.ascontiguousarray(x, dtype=dtype) if isinstance(x, np.ndarray) else x.astype(dtype).toarray()
+            return np.ascontiguousarray(x, dtype) if isinstance(x, np.ndarray) else x.astype(dtype).toarray(order="C")
         except FloatingPointError:
             raise InputError(f"a feature is too large for {dtype}; set 'dtype: float64'") from None
 

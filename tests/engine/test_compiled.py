@@ -89,3 +89,31 @@ def test_divergence_shows_and_a_wrong_length_is_refused(kit, model, shape):
     for work in (Descend(start, 1, 0.1, shift=np.zeros(999)), Descend(start[1:], 1, 0.1)):
         with pytest.raises(ValueError, match="shape"):
             engine.run([Task(instance, 0, 0, 0, work)])
+
+
+def test_data_in_column_order_gives_the_same(kit):
+    instance = kit.make_instance((20,), dtype="float32")
+    by_column = replace(instance, train=replace(instance.train, x=np.asfortranarray(instance.train.x)))
+    engine, work = Engine(Objective(), instance), Descend(np.zeros(63), 3, np.array(0.1), 8)
+    kit.assert_same(*engine.run([Task(each, 0, 0, 0, work) for each in (instance, by_column)]), tolerance=1e-6)
+
+
+def test_random_shapes_match_the_array_path_and_write_only_their_own_memory(kit, monkeypatch):
+    from fedsim_des.engine.loop import Layout
+
+    def fenced(layout, workspace=Layout.workspace):
+        layers, places, memory, numbers = workspace(layout)
+        fences.append(np.pad(memory, 67, constant_values=np.nan))
+        return layers, places, fences[-1][67:-67], numbers
+
+    rng, fences = np.random.default_rng(0), []
+    monkeypatch.setattr(Layout, "workspace", fenced)
+    monkeypatch.setattr("fedsim_des.engine.dual.Dual.pays", lambda *_: rng.random() < 0.5)
+    for _ in range(40):
+        inputs, outputs, rows, batch, *hidden = rng.integers(2, 70, rng.integers(4, 7)).tolist()
+        instance = kit.make_instance((inputs,), outputs, sizes=[rows], dtype="float32")
+        engine = Engine(Objective(model=mlp(*hidden) if hidden else "logistic"), instance)
+        work = Descend(engine.initial(0)[0], 4, 0.05, batch, epochs=True, prox=0.1, statistics=LOSSES)
+        tasks = [Task(instance, 0, 0, 0, work)]
+        kit.assert_same(engine.run(tasks)[0], engine._in_blocks(tasks)[0], tolerance=1e-5)
+        assert np.isnan(fences[-1]).sum() == 2 * 67
