@@ -4,6 +4,8 @@ import gc
 import io
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,15 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace the value at a dotted key. Repeatable.")
 ]
 TimingOnly = Annotated[bool, typer.Option("--timing-only", help="Simulate the timeline alone, with no training.")]
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """The libraries hold no garbage, and would be scanned again and again: as they load, and at exit."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def _show_version(asked: bool) -> None:
@@ -49,14 +60,11 @@ def run(
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no report.html or plot.")] = False,
 ) -> None:
     """Run every method on every seed. The same command resumes."""
-    gc.disable()  # The libraries hold no garbage, and would be scanned again and again: as they load, and at exit.
-    from rich.console import Console
+    with _loading():
+        from rich.console import Console
 
-    from fedsim_des.analysis.console import print_summary
-    from fedsim_des.study import running
-
-    gc.freeze()
-    gc.enable()
+        from fedsim_des.analysis.console import print_summary
+        from fedsim_des.study import running
     try:
         results = running.run(
             scenario,
@@ -83,9 +91,10 @@ def run(
 @app.command()
 def check(scenario: ScenarioName, overrides: Overrides = None, timing_only: TimingOnly = False) -> None:
     """Validate a scenario and its data, and print it resolved."""
-    from fedsim_des.scenario.loading import load
-    from fedsim_des.study.checking import overview
-    from fedsim_des.study.study import Study
+    with _loading():
+        from fedsim_des.scenario.loading import load
+        from fedsim_des.study.checking import overview
+        from fedsim_des.study.study import Study
 
     points = load(scenario, overrides or ())
     only_timing = points[0].scenario.problem is None

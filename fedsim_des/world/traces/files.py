@@ -59,6 +59,10 @@ class Reader(Options, Source, Generic[T]):
 
     _carried: Loaded[tuple[list[T], LeftOut]] | None = PrivateAttr(default=None)
 
+    def __class_getitem__(cls, content: Any) -> Any:
+        """Only the type checker needs `T`. Pydantic would search the whole stack for each subclass that it made."""
+        return cls
+
     def preloaded(self) -> Self:
         """An equivalent reader that touches no file, for workers that cannot see ours."""
         copy = self.model_copy()
