@@ -1,7 +1,8 @@
 """Which descents the compiled loop takes, and how they are handed to it."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ _LARGEST_BATCH = 2**18
 """The values in a batch, over all layers. The loop's tiles need them in cache; BLAS copes with more."""
 _HEAVY = 2**27
 """The multiplications in some jobs' forward passes from which threads gain more than they cost to start."""
+_loop = cache(lambda: import_module("fedsim_des.engine.loop"))
+"""Numba is slow to import, so it waits for the first job that needs it."""
 _NO_SHIFT, _NO_CLASSES, _NO_MATRIX = np.empty(0, f32), np.empty(0, np.int64), np.empty((0, 0), f32)
 
 
@@ -27,17 +30,15 @@ class Compiled:
     """Runs plain descents for a float32 chain of linear layers with ReLU between them, on the host."""
 
     def __init__(self, path: Fused) -> None:
-        from fedsim_des.engine.loop import Layout, descend
-
-        self.path, self.descend = path, descend
+        self.path = path
         self.l2, self.shape, self.widest = path.objective.l2, (path.size,), _LARGEST_BATCH // path.values
         linear = [(layer.shapes[0][1], layer.values, layer.bias) for layer in path.layers[::2]]
         self.inputs, self.dual = linear[0][0], Dual(*linear[0][:2])
-        self._layout = lru_cache(4096)(lambda inputs, width: Layout([(inputs, *linear[0][1:]), *linear[1:]], width))
+        self._layout = lru_cache(4096)(lambda n, width: _loop().Layout([(n, *linear[0][1:]), *linear[1:]], width))
 
     @classmethod
     def of(cls, path: Path) -> "Compiled | None":
-        """The loop if the model is one that it knows. Only then is Numba worth importing."""
+        """The loop if the model is one that it knows."""
         objective = path.objective
         if not isinstance(path, Fused) or path.xp is not np or objective.dtype != "float32":
             return None
@@ -62,15 +63,15 @@ class Compiled:
             raise ValueError(f"a descent's vectors must have the model's shape, {self.shape}")
         labels = (data.y, _NO_MATRIX) if data.y.ndim == 1 else (_NO_CLASSES, data.y)
         positions, counts = job_positions(task, len(rows))
-        width = positions.shape[1]
+        width, descend = positions.shape[1], _loop().descend
         job = *labels, rows, positions, counts, work.steps, float(work.lr), self.l2, float(work.prox), bool(wanted)
         if "grad_norm" in wanted or not self.dual.pays(len(rows), work.steps * width):
-            found = self.descend(*self._layout(self.inputs, width).workspace(), y, shift, x, _NO_MATRIX, *job)
+            found = descend(*self._layout(self.inputs, width).workspace(), y, shift, x, _NO_MATRIX, *job)
         else:
             own, gram = self.dual.rows(task, x)
             entered, moves = self.dual.enter(y, own), np.zeros((len(rows), self.dual.units), f32)
             narrow_shift = self.dual.enter(shift, own) if len(shift) else shift
-            found = self.descend(*self._layout(len(rows), width).workspace(), entered, narrow_shift, gram, moves, *job)
+            found = descend(*self._layout(len(rows), width).workspace(), entered, narrow_shift, gram, moves, *job)
             self.dual.leave(y, shift, entered, moves, own, work, self.l2)
         result = Result(y)
         for name in wanted:
