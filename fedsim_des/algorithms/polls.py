@@ -33,7 +33,7 @@ class Poll:
     @property
     def members(self) -> int:
         """n: the clients that hold data."""
-        return len(self.fed.members)
+        return len(self.fed.everyone().clients)
 
     @property
     def fraction(self) -> float:

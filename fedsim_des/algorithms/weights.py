@@ -24,7 +24,7 @@ def planned_weights(selection: Selection, fed: Federation, rule: Aggregation) ->
     elif selection.expected is None and selection.strategy != "random":
         raise InputError("`aggregation: unbiased` needs expected counts, and this sampler's select returns none")
     else:
-        available = fed.members if fed.all_available else fed.available()
+        available = fed.everyone().clients if fed.all_available else fed.available()
         if selection.expected is None:
             weights = weights * len(available) / len(clients)
         if not fed.all_available:

@@ -54,8 +54,6 @@ class Federation:
         self.exchange = Exchange(setting, World(fleet, setting.server, seed, setting.payload), seed, rows)
         self._world = self.exchange.world
         self._roster = Roster(self._world, self.shares)
-        self.members = self._roster.members
-        """The clients that hold data."""
         self._streams: dict[str, np.random.Generator] = {}
 
     @property
@@ -109,7 +107,7 @@ class Federation:
 
     def everyone(self) -> Selection:
         """All clients that hold data, available or not."""
-        return Selection(self.members, np.ones(len(self.members)))
+        return Selection(self._roster.members, np.broadcast_to(1.0, len(self._roster.members)))
 
     def random(self, count: int, replacement: bool = False) -> Selection:
         """A uniform draw from the available clients: all of them if they are too few, after a wait if none."""
