@@ -111,9 +111,15 @@ class Engine:
         if not (compiled := self._compiled):
             return self._in_blocks(tasks)
         taken = list(map(compiled.takes, tasks))
-        own, others = list(compress(tasks, taken)), [task for task, took in zip(tasks, taken, strict=True) if not took]
-        found = iter(self._in_blocks(others)), iter(self._share(compiled.run, own, bool(own) and compiled.heavy(own)))
-        return [next(found[took]) for took in taken]
+        if not any(taken):
+            return self._in_blocks(tasks)
+        own = list(compress(tasks, taken))
+        results = self._share(compiled.run, own, compiled.heavy(own))
+        if all(taken):
+            return results
+        others = [task for task, took in zip(tasks, taken, strict=True) if not took]
+        from_loop, from_blocks = iter(results), iter(self._in_blocks(others))
+        return [next(from_loop if took else from_blocks) for took in taken]
 
     def _in_blocks(self, tasks: Sequence[Task]) -> list[Result]:
         def compute(block: Block) -> list[Result]:

@@ -14,7 +14,7 @@ from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.sources.base import Generated, Stored
+from fedsim_des.problems.sources.base import Stored
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.secants import SECANTS
@@ -135,7 +135,7 @@ def _listed(names: Sequence[Any] | None) -> list[Any] | None:
 def _fleet(scenario: Scenario, clients: int, seed: int) -> Fleet:
     """The names take an instance to find. Only traces use them, and generated clients have none."""
     problem, names = scenario.problem, None
-    if problem and not isinstance(problem.data, Generated) and any(group.reads_traces() for group in scenario.fleet):
+    if problem and isinstance(problem.data, Stored) and any(group.reads_traces() for group in scenario.fleet):
         names = problem.instance(clients, seed).client_names
     return Fleet(scenario.fleet, clients, seed, names)
 
