@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.problems.instance import Task
+from fedsim_des.problems.instance import Layout, Origin, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,20 @@ class Dataset:
     client_names: Sequence[Any] | None = None
     class_names: Sequence[Any] | None = None
     feature_names: Sequence[str] | None = None
+    layout: Layout | None = None
+    kept: dict[str, NDArray[np.bool_]] | None = None
+    """Where `classes` left rows out: for `train` and `test`, which of the user's rows remain."""
+
+    def origin(self, members: NDArray[np.int64] | None) -> Origin:
+        """For an instance in which these of the data's clients take part."""
+        parts = {name: part for name in ("train", "validation", "test") if (part := getattr(self, name))}
+        return Origin(
+            self.kept or {name: np.broadcast_to(True, len(part.y)) for name, part in parts.items()},
+            {name: part.client for name, part in parts.items()},
+            members,
+            self.layout or Layout(self.train.x.shape[1:]),
+            sum(part.x.nbytes + part.y.nbytes for part in parts.values()),
+        )
 
     @property
     def classes(self) -> NDArray[np.int64] | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.problems.dataset import Dataset, Needs, Raw, Rows
-from fedsim_des.problems.instance import Task
+from fedsim_des.problems.instance import Layout, Task
 from fedsim_des.problems.memory import require_memory
 
 MOST_TOKENS = 10**7
@@ -25,24 +25,23 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     if client_names is None and raw.train.client is not None:
         client_names = distinct(raw.train.client)
         parts = [p if p.client is None else replace(p, client=positions(p.client, client_names)) for p in parts]
-    if classes:
-        parts = _only(classes, parts)
+    kept = dict(zip(("train", "test"), _among(classes, parts), strict=False)) if classes else None
+    if kept:
+        parts = [part[np.flatnonzero(mask)] for part, mask in zip(parts, kept.values(), strict=True) if mask.any()]
     task = needs.task or _guess_task(parts[0].y)
     tokens = raw.vocabulary is not None or (needs.tokens and _are_tokens(parts[0].x))
     if task == "regression":
         labels, class_names = [_targets(part.y, needs.dtype) for part in parts], None
     else:
         labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
+    layout = _layout(parts[0].x, shape, needs.images)
     train, *test = (
-        Rows(
-            _shaped(_inputs(part.x, "int64" if tokens else _precision(part.x, needs)), shape, needs.images),
-            y,
-            part.client,
-        )
+        Rows(layout.arrange(_inputs(part.x, "int64" if tokens else _precision(part.x, needs))), y, part.client)
         for part, y in zip(parts, labels, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
-    return Dataset(train, task, outputs, test[0] if test else None, None, client_names, class_names, raw.feature_names)
+    names = client_names, class_names, raw.feature_names
+    return Dataset(train, task, outputs, test[0] if test else None, None, *names, layout, kept)
 
 
 def _checked(rows: Rows, name: str, train: Rows) -> Rows:
@@ -84,15 +83,14 @@ def positions(values: NDArray, names: Sequence[Any]) -> NDArray[np.int64]:
     return np.array([position.get(name, -1) for name in found.tolist()], dtype=np.int64)[inverse]
 
 
-def _only(classes: Sequence[Any], parts: list[Rows]) -> list[Rows]:
+def _among(classes: Sequence[Any], parts: list[Rows]) -> list[NDArray[np.bool_]]:
     if parts[0].y.ndim > 1:
         raise InputError("classes can be chosen only where each row has one label", ("classes",))
     present = distinct(parts[0].y)
     wanted = [str(name) for name in classes] if isinstance(present[0], str) else classes
     if absent := [name for name in wanted if name not in present]:
         raise InputError(unknown("class", absent[0], map(str, present[:200])), ("classes",))
-    kept = (part[np.flatnonzero(positions(part.y, wanted) >= 0)] for part in parts)
-    return [part for part in kept if len(part.y)]
+    return [positions(part.y, wanted) >= 0 for part in parts]
 
 
 def _guess_task(y: NDArray) -> Task:
@@ -108,6 +106,10 @@ def _guess_task(y: NDArray) -> Task:
 
 def _are_tokens(x: Any) -> bool:
     return x.dtype.kind in "iu" and x.dtype != np.uint8
+
+
+def _are_pixels(x: Any) -> bool:
+    return x.dtype == np.uint8 and x.ndim > 2
 
 
 def _targets(y: NDArray, dtype: str) -> NDArray:
@@ -147,7 +149,7 @@ def _inputs(x: Any, dtype: str) -> NDArray:
     size = math.prod(x.shape)
     what = f"{x.shape[0]:,} rows of {size // x.shape[0]:,} {dtype} features"
     require_memory(size * np.dtype(dtype).itemsize, what, "Use fewer rows, 'classes' or features, or 'dtype: float32'")
-    if x.dtype == np.uint8 and x.ndim > 2:
+    if _are_pixels(x):
         return np.divide(x, 255, dtype=dtype, order="C")
     with np.errstate(over="raise"):
         try:
@@ -156,13 +158,13 @@ def _inputs(x: Any, dtype: str) -> NDArray:
             raise InputError(f"a feature is too large for {dtype}; set 'dtype: float64'") from None
 
 
-def _shaped(x: NDArray, shape: tuple[int, ...] | None, images: bool) -> NDArray:
+def _layout(x: Any, shape: tuple[int, ...] | None, images: bool) -> Layout:
     own = x.shape[1:]
     if shape and math.prod(shape) != math.prod(own):
         raise InputError(f"a sample has {math.prod(own):,} values, which do not fill {list(shape)}", ("shape",))
     if images and not shape:
         if len(own) == 3 and own[2] in (1, 3) and own[0] > 4:
-            return np.ascontiguousarray(np.moveaxis(x, 3, 1))
+            return Layout((own[2], *own[:2]), _are_pixels(x), channels_last=True)
         side = math.isqrt(math.prod(own))
         shape = (1, *own) if len(own) == 2 else (1, side, side) if own == (side * side,) else None
-    return x.reshape(len(x), *(shape or own or (1,)))
+    return Layout(shape or own or (1,), _are_pixels(x))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,42 @@ class Split:
     y: NDArray
     """Classes 0..outputs-1 as int64 (one a row, or one a position of a sequence), or floats (rows, outputs)."""
     rows: NDArray[np.int64]
+
+
+class Moments(NamedTuple):
+    """What `standardize` takes off a sample, and then divides it by."""
+
+    mean: NDArray[np.float64]
+    scale: NDArray[np.float64]
+
+
+class Layout(NamedTuple):
+    """How a sample, as the user's data has it, becomes an input of the model."""
+
+    shape: tuple[int, ...]
+    pixels: bool = False
+    """It is divided by 255."""
+    channels_last: bool = False
+    """Its last axis goes first."""
+
+    def arrange(self, x: NDArray) -> NDArray:
+        if self.channels_last:
+            return np.ascontiguousarray(np.moveaxis(x.reshape(len(x), *self.shape[1:], self.shape[0]), 3, 1))
+        return x.reshape(len(x), *self.shape)
+
+
+class Origin(NamedTuple):
+    """What ties an instance to the user's data. Its mappings have a key for each of that data's own splits."""
+
+    kept: dict[str, NDArray[np.bool_]]
+    """Which of the user's rows are in the arrays."""
+    owners: dict[str, NDArray | None]
+    """The data's own client for each row of the arrays."""
+    members: NDArray[np.int64] | None
+    """Under the `natural` partition, the data's clients that take part."""
+    layout: Layout
+    shared_bytes: int
+    """The size of the arrays before any scaling."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +78,8 @@ class Instance:
     """Under the `natural` partition, the data's name for each client."""
     feature_names: Sequence[str] | None = None
     """For a table, the column behind each input; `column=value` for a category."""
+    moments: Moments | None = None
+    origin: Origin | None = None
 
     @property
     def nbytes(self) -> int:
