@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, wraps
 from math import isclose
 from pathlib import Path
@@ -14,9 +14,19 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.core.tables import COLUMNS, FORMAT_VERSION, swept_value
+from fedsim_des.core.stored import (
+    INSTANCES,
+    MANIFEST,
+    SPARE_MANIFEST,
+    UNREADABLE,
+    Receipt,
+    naming_damage,
+    require_whole,
+)
+from fedsim_des.core.tables import COLUMNS, FORMAT_VERSION, point_id, swept_value
 from fedsim_des.core.units import parse_quantity
 
 Point = Mapping[str, Any] | int | None
@@ -24,6 +34,7 @@ Point = Mapping[str, Any] | int | None
 
 FAILED = ("diverged", "stalled", "error")
 _BATCH_ROWS = 500_000
+_PARQUET = ds.ParquetFileFormat(default_fragment_scan_options={"page_checksum_verification": True})
 
 
 _Arguments = ParamSpec("_Arguments")
@@ -91,11 +102,12 @@ class Folder:
     def tables(self) -> list[str]:
         """The names that `table` takes: the standard five, then any that methods added."""
         found = {part.parent.name for part in self.folder.glob("*/*.parquet")}
-        return [*COLUMNS, *sorted(found - {*COLUMNS, "models", "checkpoints", "trials"})]
+        return [*COLUMNS, *sorted({*found, *self._written} - {*COLUMNS, "models", "checkpoints", "trials", INSTANCES})]
 
     def table(self, name: str) -> pd.DataFrame:
         """Read a whole table, in the order of sweep point, method and seed."""
-        rows = self._dataset(name).to_table()
+        with self._reading(name):
+            rows = self._dataset(name).to_table()
         return rows.take(np.argsort(self._codes(rows), kind="stable")).to_pandas()
 
     @cached_property
@@ -179,7 +191,7 @@ class Folder:
             only = (ds.field("method") == self.runs["method"][run]) & (ds.field("seed") == self.runs["seed"][run])
         table = self._dataset(name)
         read = [*self._key_columns(table.schema.names), *columns]
-        for rows in _gathered(table.scanner(read, only, use_threads=False, fragment_readahead=1)):
+        for rows in self._batches(name, table.scanner(read, only, use_threads=False, fragment_readahead=1)):
             runs = self._runs_of(rows)
             wanted = runs >= 0 if run is None else runs == run
             rows = rows.select(columns).append_column("run", pa.array(runs))
@@ -202,18 +214,56 @@ class Folder:
         values = (point["values"] for point in self.points)
         return [index for index, own in enumerate(values) if all(same(own[key], wanted[key]) for key in wanted)]
 
+    def _batches(self, name: str, scanner: ds.Scanner) -> Iterator[pa.Table]:
+        with self._reading(name):
+            yield from _gathered(scanner)
+
+    def _parts(self, name: str) -> list[Path]:
+        return sorted((self.folder / name).glob("[!._]*.parquet"))
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """A scan does not say which part it failed on, so they are then read one by one."""
+        try:
+            yield
+        except UNREADABLE:
+            for part in self._parts(name):
+                with naming_damage(part), pq.ParquetFile(part, page_checksum_verification=True) as file:
+                    file.read()
+            raise
+
+    @cached_property
+    def _receipts(self) -> dict[str, Receipt]:
+        """By the name of each part of `runs`."""
+        parts = self._dataset("runs").get_fragments()
+        return {Path(part.path).stem: Receipt.of(part.physical_schema) for part in parts}
+
+    @cached_property
+    def _written(self) -> dict[str, set[str]]:
+        """The files that the finished runs must have, by the folder that they are in."""
+        written: dict[str, set[str]] = {}
+        for file in (file for receipt in self._receipts.values() for file in receipt.files):
+            table, _, name = file.partition("/")
+            written.setdefault(table, set()).add(name)
+        arms = [(point["values"], *method) for point in self.points for method in point["methods"].items()]
+        tuned = {f"{point_id(values, name)}.parquet" for values, name, method in arms if method.get("tuning")}
+        return written | ({"tuning": tuned} if tuned and not self.unfinished else {})
+
     def _dataset(self, name: str) -> ds.Dataset:
         if name not in self._datasets:
             if name not in COLUMNS and name not in self.tables:
                 raise InputError(unknown("table", name, self.tables))
-            parts = sorted(str(part) for part in (self.folder / name).glob("[!._]*.parquet"))
-            try:
+            # The parts of runs are what vouches for the others; `unfinished` tells of any that it lacks itself.
+            written = set() if name == "runs" else self._written.get(name, set())
+            found = self._parts(name)
+            for lost in sorted(written - {part.name for part in found}):
+                require_whole(self.folder / name / lost)
+            parts = list(map(str, found))
+            with self._reading(name):
                 # Parts may differ in their columns, as when only one sweep point has test metrics.
-                schemas = [part.physical_schema for part in ds.dataset(parts, format="parquet").get_fragments()]
-            except (pa.ArrowInvalid, OSError) as error:
-                raise InputError(f"the table '{name}' in {self.folder} is damaged: {error}") from None
+                schemas = [part.physical_schema for part in ds.dataset(parts, format=_PARQUET).get_fragments()]
             schema = pa.unify_schemas([*schemas, self._least_schema(name)], promote_options="permissive")
-            self._datasets[name] = ds.dataset(parts, schema, format="parquet")
+            self._datasets[name] = ds.dataset(parts, schema, format=_PARQUET)
         return self._datasets[name]
 
     def _least_schema(self, name: str) -> pa.Schema:
@@ -227,7 +277,8 @@ class Folder:
 
     @cached_property
     def _seeds(self) -> list[int]:
-        return sorted({*self.manifest["seeds"], *self._dataset("runs").to_table(["seed"])["seed"].to_pylist()})
+        with self._reading("runs"):
+            return sorted({*self.manifest["seeds"], *self._dataset("runs").to_table(["seed"])["seed"].to_pylist()})
 
     @cached_property
     def _run_codes(self) -> np.ndarray:
@@ -289,12 +340,14 @@ def _same_amount(stored: Any, given: Any) -> bool:
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-    except OSError:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError) as error:
+        if (folder / SPARE_MANIFEST).is_file():
+            advice = f"Copy {SPARE_MANIFEST} over it, or run the study again"
+            raise InputError(f"{folder / MANIFEST} is damaged or missing. {advice}") from None
         cause = "it has no readable manifest.json" if folder.is_dir() else "there is no such folder"
+        cause = cause if isinstance(error, OSError) else f"its manifest.json is not JSON ({error})"
         raise InputError(f"{folder} is not a result folder: {cause}") from None
-    except ValueError as error:
-        raise InputError(f"{folder} is not a result folder: its manifest.json is not JSON ({error})") from None
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(

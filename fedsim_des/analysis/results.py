@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 
 from fedsim_des.analysis import prices
 from fedsim_des.analysis.activity import Activity
 from fedsim_des.analysis.curves import curves
 from fedsim_des.analysis.folder import Folder, Point
+from fedsim_des.analysis.scaler import Scaler
 from fedsim_des.analysis.summary import paired, speedup, summary
 from fedsim_des.analysis.targets import Wanted, to_target
 from fedsim_des.analysis.trace import chrome_trace
 from fedsim_des.core.errors import InputError, InputWarning
-from fedsim_des.core.tables import model_path
+from fedsim_des.core.stored import naming_damage
+from fedsim_des.core.tables import model_path, point_id
 
 if TYPE_CHECKING:
     import torch
@@ -69,12 +72,27 @@ class Results(Folder):
         """The final `state_dict` of a run; by default, of the first seed."""
         run = self.runs.iloc[self.run_index(method, seed, point)]
         path = model_path(self.folder, self.points[self.point_index(point)]["values"], method, int(run["seed"]))
-        if not path.is_file():
+        if not path.is_file() and path.name not in self._written.get("models", ()):
             cause = "the study is timing-only" if self.manifest["timing_only"] else f"its status is {run['status']}"
             raise InputError(f"no model was saved for '{method}' with seed {run['seed']}: {cause}")
         from safetensors.torch import load_file
 
-        return load_file(path)
+        with naming_damage(path):
+            return load_file(path)
+
+    def scaler(self, seed: int | None = None, point: Point = None) -> Scaler:
+        """The `mean` and `scale` that `standardize` used for a seed. Its `transform` turns raw rows into inputs."""
+        with naming_damage(path := self._instance_file("scaler", seed, point)):
+            return Scaler(path)
+
+    def rows(self, seed: int | None = None, point: Point = None) -> pd.DataFrame:
+        """The `split` and the `client` that a seed gave each row of the data, in the data's own order.
+
+        Rows of the data's own test split follow the others: `source` tells them apart, and `row` counts in each.
+        """
+        with naming_damage(path := self._instance_file("rows", seed, point)):
+            rows = pq.read_table(path, page_checksum_verification=True)
+        return rows.to_pandas().astype({"source": str, "split": str})
 
     def class_names(self, point: Point = None) -> list[Any] | None:
         """The data's label for each class, in the order of the model's outputs; None if they have no names."""
@@ -133,6 +151,28 @@ class Results(Folder):
         """A sweep needs no `point` if its points agree."""
         names = [each.get(key) for each in self.points]
         return names[0 if point is None and names.count(names[0]) == len(names) else self.point_index(point)]
+
+    def _instance_file(self, kind: str, seed: int | None, point: Point) -> Path:
+        """A sweep needs no `point` if its points agree."""
+        seed = self._seeds[0] if seed is None else seed
+        if seed not in self._seeds:
+            raise InputError(f"the study has no seed {seed!r}. It has: {', '.join(map(str, self._seeds))}")
+        owner = {point_id(at["values"], name): index for index, at in enumerate(self.points) for name in at["methods"]}
+        files = {
+            owner.get(part.partition("-")[0]): name
+            for part, receipt in self._receipts.items()
+            if (name := receipt.instances.get(str(int(seed)), {}).get(kind))
+        }
+        agree = point is None and len({files.get(index) for index in range(len(self.points))}) == 1
+        if name := files.get(index := 0 if agree else self.point_index(point)):
+            return self.folder / name
+        if not self.manifest.get("saves_instances"):
+            cause = "the folder was written by a release that did not save them. Run the study again into a new folder"
+        elif self.points[index]["definition"].get("problem") is None:
+            cause = "the study has no `problem`"
+        else:
+            cause = "the run that saves them crashed or has not finished. Run the study again to resume it"
+        raise InputError(f"no rows or scaler were saved for seed {seed}: {cause}")
 
     @cached_property
     def _ledger(self) -> prices.Ledger:

@@ -9,15 +9,18 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.stored import INSTANCES, MANIFEST, SPARE_MANIFEST, UNREADABLE, Receipt, is_whole
 from fedsim_des.core.tables import COLUMNS, model_path, point_id
 from fedsim_des.study import checkpoint
 from fedsim_des.study.manifest import Manifest, describe, differences, retyped
@@ -26,7 +29,7 @@ from fedsim_des.study.plan import Group, Plan
 from fedsim_des.study.shift import Yield
 
 _DERIVED = ("report.html", "loss.png")
-_OURS = ("scenario.yaml", "models", "checkpoints", "tuning", *_DERIVED, *COLUMNS)
+_OURS = ("scenario.yaml", "models", "checkpoints", "tuning", INSTANCES, *_DERIVED, *COLUMNS)
 MOST_DIFFERENCES = 6
 
 
@@ -78,7 +81,7 @@ class Folder:
 
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path, self.plan = path, plan
-        self.manifest = describe(plan)
+        self.manifest = describe(plan) | {"saves_instances": True}
         self._lock = threading.Lock()
         stored = self._read_manifest()
         old = retyped(stored, self.manifest)
@@ -103,7 +106,7 @@ class Folder:
             parts[group].append((part, number))
         for state in todo:
             for part, number in parts[state.group.id]:
-                if int(number) >= state.parts:
+                if number.isdecimal() and int(number) >= state.parts:
                     part.unlink()
         for name in _DERIVED if todo else ():
             (self.path / name).unlink(missing_ok=True)
@@ -121,7 +124,9 @@ class Folder:
         state.parts, state.snapshot, state.progress = state.parts + 1, done.snapshot, done.progress
         if done.snapshot is None:
             runs = standard_table("runs", done.runs, arm, self.plan)
-            listed = runs.replace_schema_metadata({"files": json.dumps(state.files)})
+            instances = {str(seed): self._keep(files) for seed, files in done.origins.items()}
+            shared = dict.fromkeys(name for names in instances.values() for name in names.values())
+            listed = runs.replace_schema_metadata(Receipt([*state.files, *shared], instances).metadata())
             write_atomically(self._part("runs", group, 0), encode(listed, arm.keys))
             self._checkpoint(group).unlink(missing_ok=True)
             return
@@ -143,6 +148,16 @@ class Folder:
         if checkpoints.is_dir() and not any(checkpoints.iterdir()):
             checkpoints.rmdir()
 
+    def _keep(self, files: dict[str, bytes]) -> dict[str, str]:
+        """Write those of an instance's files that no other run has, and give the path of each kind."""
+        names = {}
+        for kind, data in files.items():
+            name = names[kind.partition(".")[0]] = f"{INSTANCES}/{sha256(data).hexdigest()[:24]}.{kind}"
+            with self._lock:
+                if not (path := self.path / name).exists() or path.read_bytes() != data:
+                    write_atomically(path, data)
+        return names
+
     def _retype(self, before: Manifest, after: Manifest) -> None:
         """Rewrite the files of points whose values changed type: a table's parts must agree, and names hash them.
 
@@ -162,12 +177,12 @@ class Folder:
             new_arm, keys = moved[arm]
             renamed = path.with_name(path.name.replace(arm, new_arm))
             if path.suffix == ".parquet":
-                with pq.ParquetFile(path) as file:
-                    table = file.read()
-                keys = {key: value for key, value in keys.items() if key in table.column_names}
-                if files := (table.schema.metadata or {}).get(b"files"):
-                    table = table.replace_schema_metadata({"files": files.decode().replace(arm, new_arm)})
-                write_atomically(renamed, encode(table.drop_columns(list(keys)), keys))
+                if (table := _read(path)) is not None:
+                    keys = {key: value for key, value in keys.items() if key in table.column_names}
+                    if files := (receipt := Receipt.of(table.schema)).files:
+                        files = [name.replace(arm, new_arm) for name in files]
+                        table = table.replace_schema_metadata(receipt._replace(files=files).metadata())
+                    write_atomically(renamed, encode(table.drop_columns(list(keys)), keys))
             elif path.parent.name == "models":
                 path.replace(renamed)
             path.unlink(missing_ok=True)
@@ -176,25 +191,25 @@ class Folder:
         self._write_manifest(after)
 
     def _is_done(self, group: Group) -> bool:
-        """A group is run again if a file of its has gone, or if a run crashed, as the cause may have passed."""
+        """A group is run again if a file of its is gone or cut short, or if a run crashed, as that may have passed."""
         part = self._part("runs", group, 0)
         if not part.exists():
             return False
         self._checkpoint(group).unlink(missing_ok=True)
-        with pq.ParquetFile(part) as file:
-            crashed = "error" in file.read(["status"])["status"].to_pylist()
-            done = not crashed and self._has(json.loads(file.metadata.metadata[b"files"]))
+        runs = _read(part)
+        done = runs is not None and "error" not in runs["status"].to_pylist()
+        done = done and self._has(Receipt.of(runs.schema).files)
         if not done:
             part.unlink()
         return done
 
     def _has(self, files: list[str]) -> bool:
-        return all((self.path / name).exists() for name in files)
+        return all(is_whole(self.path / name) for name in files)
 
     def _resume(self, group: Group) -> Progress:
         path = self._checkpoint(group)
         try:
-            if path.exists() and self._has((state := checkpoint.loads(path.read_bytes())).files):
+            if is_whole(path) and self._has((state := checkpoint.loads(path.read_bytes())).files):
                 return state
         except Exception as error:
             raise InputError(f"cannot read {path} ({error!r}); delete it to run those seeds again") from error
@@ -208,17 +223,27 @@ class Folder:
         return self.path / "checkpoints" / f"{group.id}.safetensors"
 
     def _read_manifest(self) -> Manifest:
-        path = self.path / "manifest.json"
-        if not path.exists():
-            if taken := [name for name in _OURS if (self.path / name).exists()]:
-                raise DifferentStudyError(f"{self.path} is not a result folder, and already holds {taken[0]}")
-            return {}
-        try:
-            manifest = json.loads(path.read_bytes())
-            manifest["format_version"]
-        except (ValueError, KeyError, TypeError):
-            raise DifferentStudyError(f"{path} is not the manifest of a result folder; choose another folder") from None
-        return manifest
+        """Nothing else says which study the runs are of, so it alone cannot be made again, and has a spare."""
+        for name in (MANIFEST, SPARE_MANIFEST):
+            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                manifest = json.loads((self.path / name).read_bytes())
+                manifest["format_version"]
+                return manifest
+        if any(self.path.glob("runs/*-*-*.parquet")):
+            cause = f"{self.path / MANIFEST} is damaged or missing, so nothing says which study these runs are of"
+            raise InputError(f"{cause}. Restore it, choose another folder with --out, or delete this one")
+        if taken := [name for name in (MANIFEST, *_OURS) if (self.path / name).exists()]:
+            raise DifferentStudyError(f"{self.path} is not a result folder, and already holds {taken[0]}")
+        return {}
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.path / "manifest.json", json.dumps(manifest, indent=1).encode())
+        text = json.dumps(manifest, indent=1).encode()
+        for name in (SPARE_MANIFEST, MANIFEST):
+            write_atomically(self.path / name, text)
+
+
+def _read(part: Path) -> pa.Table | None:
+    """None if it is damaged."""
+    with suppress(*UNREADABLE), pq.ParquetFile(part, page_checksum_verification=True) as file:
+        return file.read()
+    return None

@@ -72,7 +72,7 @@ def encode(table: pa.Table, keys: Mapping[str, Any]) -> bytes:
         table = table.add_column(position, name, pa.repeat(value, len(table)))
     sink = pa.BufferOutputStream()
     text = [field.name for field in table.schema if field.type == pa.string()]
-    pq.write_table(table, sink, use_dictionary=[*text, *keys, "seed"], compression="zstd")
+    pq.write_table(table, sink, use_dictionary=[*text, *keys, "seed"], compression="zstd", write_page_checksum=True)
     return sink.getvalue().to_pybytes()
 
 

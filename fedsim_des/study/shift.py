@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +24,7 @@ from fedsim_des.core.options import own_components
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.study.driver import Driver
+from fedsim_des.study.origins import origin_files
 from fedsim_des.study.parts import Packer, encode_clients
 from fedsim_des.study.plan import Group, Plan
 
@@ -52,6 +54,8 @@ class Yield:
     """What it took to get going, which each further shift costs again."""
     runs: list[tuple] = field(default_factory=list)
     """The rows of `runs`, once all have ended. The folder encodes them, with the list of the group's files."""
+    origins: dict[int, dict[str, bytes]] = field(default_factory=dict)
+    """Once all have ended: the rows and the scaler of each seed that the group describes."""
 
 
 def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None) -> Yield:
@@ -77,6 +81,8 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     if driver.finished:
         done.runs = [run.row for run in driver.runs if run.row]
         done.models = _final_models(driver)
+        encoded = cache(origin_files)  # Seeds may share an instance.
+        done.origins = {run.seed: encoded(run.fed.instance) for run in driver.runs if run.seed in group.describes}
     else:
         done.snapshot = [run.snapshot() for run in driver.runs]
     done.parts = packer.files()

@@ -1,0 +1,65 @@
+"""Whether the files of a result folder are whole, and what a finished group says that it wrote."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from safetensors import SafetensorError, safe_open
+
+from fedsim_des.core.errors import InputError
+
+MANIFEST, SPARE_MANIFEST = "manifest.json", "manifest.spare.json"
+INSTANCES = "instances"
+"""The folder of each seed's rows and scaler. A file is named by its content, so runs that agree share it."""
+UNREADABLE = (OSError, pa.ArrowException, SafetensorError)
+
+
+class Receipt(NamedTuple):
+    """Kept in the metadata of a group's part of `runs`. Paths are from the top of the folder."""
+
+    files: list[str]
+    instances: dict[str, dict[str, str]]
+    """For each seed that the group describes, the file of its `rows` and that of its `scaler`."""
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> "Receipt":
+        held = schema.metadata or {}
+        return cls(json.loads(held.get(b"files", "[]")), json.loads(held.get(b"instances", "{}")))
+
+    def metadata(self) -> dict[str, str]:
+        return {key: json.dumps(value) for key, value in self._asdict().items()}
+
+
+def is_whole(path: Path) -> bool:
+    """Both formats know their own length, so opening a file shows whether it was cut short."""
+    try:
+        _open(path)
+    except UNREADABLE:
+        return False
+    return True
+
+
+def require_whole(path: Path) -> None:
+    with naming_damage(path):
+        _open(path)
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """Turn a failure to read one of the folder's files into a message that names it."""
+    try:
+        yield
+    except UNREADABLE as error:
+        if not path.exists():
+            raise InputError(f"a result file is missing: {path}. Run the study again to make it anew") from None
+        advice = "Delete it, and run the study again to make it anew"
+        raise InputError(f"a result file is damaged: {path} ({str(error).strip()}). {advice}") from None
+
+
+def _open(path: Path) -> None:
+    with pq.ParquetFile(path) if path.suffix == ".parquet" else safe_open(path, "np"):
+        pass
