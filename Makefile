@@ -37,3 +37,8 @@ peers: .venv-pfl/installed .venv-fedjax/installed
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
+
+.PHONY: testbed
+
+testbed: $(VENV)/installed
+	$(BIN)/python -m benchmarks.testbed $(or $(ARGS),compare)
