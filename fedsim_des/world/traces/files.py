@@ -37,8 +37,14 @@ class LeftOut(Counter[str]):
         complete = np.isfinite(records).all(axis=1)
         records = self.keep(self.keep(records, complete, "with a missing value"), in_range[complete], "out of range")
         if not len(records):
-            raise ValueError("it has no usable record")
+            raise self.nothing_left()
         return records
+
+    def nothing_left(self) -> ValueError:
+        return ValueError(f"it has no usable record; left out: {self.reasons()}")
+
+    def reasons(self) -> str:
+        return ", ".join(f"{count:,} {reason}" for reason, count in (+self).most_common())
 
     def keep_plausible_clocks(self, records: np.ndarray) -> np.ndarray:
         """Leave out the rows whose time, in the first column, is over a year and far from that of the others."""
@@ -81,9 +87,8 @@ class Reader(Options, Source, Generic[T]):
         raise InputError(f"no file matches {self.path}", ("path",))
 
     def notes(self) -> list[str]:
-        left_out = +self._loaded().content[1]
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.most_common())
-        return [f"{self.path}: records left out: {reasons}"] if left_out else []
+        reasons = self._loaded().content[1].reasons()
+        return [f"{self.path}: records left out: {reasons}"] if reasons else []
 
     def contents(self) -> list[T]:
         """What each file holds."""

@@ -7,14 +7,15 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, model_validator
 
+from fedsim_des.core import tabular
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.units import NS, Duration, parse_quantity, ticks
+from fedsim_des.core.units import NS, Duration, ticks
 from fedsim_des.world.curves import Shifted, Table, to_ticks
 from fedsim_des.world.draws import Site
 from fedsim_des.world.profiles import Curves, Per, Profile, Span
 from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, in_id_order, one
 from fedsim_des.world.traces.names import UNNAMED, assign
-from fedsim_des.world.traces.text import TextReader, seconds
+from fedsim_des.world.traces.text import TimedReader
 
 PACKET = 1500
 MOST_STEPS = 10_000_000
@@ -27,7 +28,7 @@ def _offset(value: object) -> object:
     return None if value == "random" else value
 
 
-class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
+class Trace(TimedReader[dict[str, Table]], Profile, kind="trace"):
     """Measured rates. Each file is a trace, or holds one for each client that it names. A trace loops."""
 
     used_after_reading = ("base", "per", "offset")
@@ -46,10 +47,6 @@ class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
     """For `csv`, the column of the values; by default `DL_bitrate`."""
     time_column: str | None = None
     """For `csv`, the column of the times, which are numbers or dates; by default `Timestamp`."""
-    time_unit: str | None = None
-    """The unit of times that are numbers; by default `s`."""
-    date_format: str | None = None
-    """For `csv`, the `strptime` format of dates that do not begin with the year."""
 
     @model_validator(mode="after")
     def _fits_format(self) -> Self:
@@ -59,10 +56,6 @@ class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
         self._refuse_options(self.format, refused)
         if self.dimension not in ("", "B/s"):
             raise InputError("expected a rate's unit such as Mbit/s, or 'factor'", ("unit",))
-        try:
-            self._tick()
-        except ValueError:
-            raise InputError("expected a unit of time such as s or ms", ("time_unit",)) from None
         return self
 
     @property
@@ -74,8 +67,9 @@ class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
             return self.unit or ("kbit/s" if (self.column or _IRISH_RATE).lower() == _IRISH_RATE.lower() else "factor")
         return self.unit or ("Mbit/s" if self.format in ("two_column", "fcc") else "B/s")
 
-    def _tick(self) -> float:
-        return parse_quantity(f"1 {self.time_unit or 's'}", "s")
+    def _could_be_days(self, times: np.ndarray) -> bool:
+        steps = np.diff(np.unique(times))
+        return bool(len(steps) and np.median(steps) < 1)
 
     @property
     def dimension(self) -> str:
@@ -104,7 +98,7 @@ class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
 
     def _read(self, path: Path, left_out: LeftOut) -> dict[str, Table]:
         if self._has_header:
-            clients = in_id_order(self._times_and_values(path, left_out))
+            clients = in_id_order(self._from_csv(path, left_out))
             return {client: self._looping(*_samples(rows, left_out)) for client, rows in clients.items()}
         if self.format in ("hsdpa", "belgium"):
             rows = self._numbers(path, 6, ("5", "6"), "six columns, the last two being bytes and milliseconds")
@@ -112,7 +106,9 @@ class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
         elif self.format == "mahimahi":
             log = _packets(self._numbers(path, 1, ("1",), "one whole number of milliseconds"), left_out)
         else:
-            log = _samples(self._numbers(path, 2, ("1", "2"), "a time and a rate") * (self._tick(), 1), left_out)
+            table = tabular.read_unnamed(path, 2, ("1", "2"), "a time and a rate", self.decimal)
+            table.numbers("1", gaps=True)  # Text in this column is an error, and no date.
+            log = _samples(self._times_and_values(table, "1", "2"), left_out)
         return {UNNAMED: self._looping(*log)}
 
     def _looping(self, edges: np.ndarray, values: np.ndarray) -> Table:
@@ -122,11 +118,13 @@ class Trace(TextReader[dict[str, Table]], Profile, kind="trace"):
             edges, values = _average(edges, values, self.resolution)
         return Table(to_ticks(edges[:-1]), values * one(self._unit()), ticks(edges[-1]))
 
-    def _times_and_values(self, path: Path, left_out: LeftOut) -> dict[str, np.ndarray]:
-        time, value = self.time_column or "Timestamp", self.column or _IRISH_RATE
-        table = self._named(path, (time, value))
-        times = seconds(table, time, self.date_format, self._tick() if self.time_unit else None)
-        rows = np.column_stack([times, table.numbers(value, gaps=True)])
+    def _times_and_values(self, table: tabular.Table, time: str, value: str) -> np.ndarray:
+        return np.column_stack([self._times(table, [time])[0], table.numbers(value, gaps=True)])
+
+    def _from_csv(self, path: Path, left_out: LeftOut) -> dict[str, np.ndarray]:
+        columns = self.time_column or "Timestamp", self.column or _IRISH_RATE
+        table = self._named(path, columns)
+        rows = self._times_and_values(table, *columns)
         return self._by_client(table, rows, np.isfinite(rows).all(axis=1), left_out, rows[:, 1] < 0)
 
 

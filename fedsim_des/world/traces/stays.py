@@ -16,8 +16,9 @@ from fedsim_des.world.draws import Site
 from fedsim_des.world.presence import Calendars, Presence, Scheduled
 from fedsim_des.world.profiles import Span
 from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, in_id_order, numbers, read_devices
+from fedsim_des.world.traces.flash import UNREADABLE, read_phone
 from fedsim_des.world.traces.names import assign
-from fedsim_des.world.traces.text import TextReader, dates, holds_dates
+from fedsim_des.world.traces.text import DAY, TimedReader
 
 
 class Device(NamedTuple):
@@ -27,28 +28,29 @@ class Device(NamedTuple):
     period: float | None = None
     dated: bool = False
     """Whether its times were dates, which have no time 0 of their own."""
+    began: float = np.nan
+    """When its log begins, if it is one of FLASH's."""
 
 
-class TraceAvailability(TextReader[list[Device]], Availability, kind="trace"):
-    """Measured stays online. The devices keep their common clock, which for dates begins with the first stay."""
+class TraceAvailability(TimedReader[list[Device]], Availability, kind="trace"):
+    """Measured stays online. The devices keep their common clock."""
 
     used_after_reading = ("offset", "merge_gaps", "period")
     lasting = True
 
     format: Annotated[Literal["flash", "intervals", "fedscale", "csv"], Lowered] = "flash"
-    """`flash` or `intervals`: `{id: [[start, end], ...]}`. `csv`: the columns `client`, `start` and `end`."""
+    """`flash` or `intervals`: FLASH's `state_traces.json` or `cached_timers.json`, or `{id: [[start, end], ...]}`.
+    `csv`: the columns `client`, `start` and `end`."""
     offset: Duration | Literal["random"] = 0
     """The trace's time at the start of the run, for the whole group; `random` draws one for each instance."""
     merge_gaps: Duration = 0
     """Stays that are at most this far apart count as one."""
     period: Span | None = None
     """Cut the trace at this time and repeat it. Without it, only FedScale's devices repeat, each at its own period."""
-    date_format: str | None = None
-    """For `csv`, the `strptime` format of dates that do not begin with the year."""
 
     @model_validator(mode="after")
     def _fits_format_and_clock(self) -> Self:
-        self._refuse_options(self.format, () if self.format == "csv" else ("date_format", "client_column"))
+        self._refuse_options(self.format, () if self.format == "csv" else ("date_format", "time_unit", "client_column"))
         if self.offset != "random" and self.offset > 100 * YEAR:
             raise InputError("must be under 100 years", ("offset",))
         return self
@@ -78,21 +80,27 @@ class TraceAvailability(TextReader[list[Device]], Availability, kind="trace"):
         elif self.format == "fedscale":
             devices = [_from_fedscale(name, record, left_out) for name, record in read_devices(path).items()]
         else:
-            expected = "a list of [start, end] in seconds"
-            devices = [Device(name, numbers(name, stays, expected, 2)) for name, stays in read_devices(path).items()]
+            devices = [_from_flash(name, record, left_out) for name, record in read_devices(path).items()]
+            if left_out[UNREADABLE] and not any(len(device.stays) for device in devices):
+                raise left_out.nothing_left()
         return _possible(devices, left_out)
+
+    def _could_be_days(self, times: np.ndarray) -> bool:
+        lengths = np.diff(times)
+        return bool((lengths > 0).any() and np.median(lengths[lengths > 0]) <= 31)
 
     def _from_csv(self, path: Path, left_out: LeftOut) -> list[Device]:
         table = self._named(path, ("start", "end", self._who))
-        dated = holds_dates(table, "start", self.date_format)
-        stays = np.column_stack(
-            [
-                dates(table, key, self.date_format) if dated else table.numbers(key, gaps=True)
-                for key in ("start", "end")
-            ]
-        )
+        stays, dated = self._times(table, ("start", "end"))
         clients = self._by_client(table, stays, ~np.isnan(stays).any(axis=1), left_out)
         return [Device(name, own, dated=dated) for name, own in in_id_order(clients).items()]
+
+
+def _from_flash(name: Any, record: Any, left_out: LeftOut) -> Device:
+    if not isinstance(record, dict):
+        return Device(name, numbers(name, record, "a list of [start, end] in seconds", 2))
+    name, stays, began = read_phone(name, record, left_out)
+    return Device(name, stays, dated=True, began=began)
 
 
 def _from_fedscale(name: Any, record: Any, left_out: LeftOut) -> Device:
@@ -122,12 +130,19 @@ def _possible(devices: list[Device], left_out: LeftOut) -> list[Device]:
     return [device._replace(stays=own) for own, device in zip(stays, devices, strict=True)]
 
 
+def _origin(dated: list[Device]) -> float:
+    """Time 0: the first stay or, for logs, the midnight before a tenth have begun, since a few clocks are wrong."""
+    if began := [device.began for device in dated if np.isfinite(device.began)]:
+        return float(np.quantile(began, 0.1, method="lower") // DAY * DAY)
+    return min((device.stays.min() for device in dated), default=0)
+
+
 @lru_cache(4)
 def _calendars(trace: TraceAvailability, reading: object) -> tuple[Calendars, int, int]:
     """The calendars, and the first and last tick at which a run may begin."""
     devices = trace.devices()
-    first_date = min((device.stays.min() for device in devices if device.dated and len(device.stays)), default=0)
-    stays = [to_ticks(device.stays - first_date * device.dated) for device in devices]
+    origin = _origin([device for device in devices if device.dated and len(device.stays)])
+    stays = [to_ticks((device.stays - origin * device.dated).clip(min=0)) for device in devices]
     periods = [ticks(period) if (period := trace.period or device.period) else NEVER for device in devices]
     starts = np.concatenate(stays)[:, 0].tolist() or [0]
     first, last = (0, max(periods)) if max(periods) < NEVER else (min(starts), max(starts))

@@ -1,20 +1,24 @@
 """Traces that are tables of text, and the dates in them."""
 
-import math
-import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import field_validator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.tabular import NO_NUMBER, Table, is_numeric, read_table, read_unnamed
+from fedsim_des.core.units import parse_quantity
+from fedsim_des.world.traces.dates import dates
 from fedsim_des.world.traces.files import LeftOut, Reader, T
 from fedsim_des.world.traces.names import UNNAMED
 
-_YEAR_FIRST = re.compile(r"(\d{4})[./-](\d\d?)[./-](\d\d?)[_ T](\d\d?)[.:](\d\d)[.:](\d\d)")
+DAY = 86400.0
+_SERIAL_DAYS = (32_874, 73_051)
+"""A spreadsheet's numbers for the days from 1990 to 2100."""
+_SERIAL_START = 631_152_000
+"""The first of them, in Unix time."""
 
 
 class TextReader(Reader[T]):
@@ -56,38 +60,49 @@ class TextReader(Reader[T]):
             else:
                 left_out["with a missing value"] += 1
         if not rows:
-            raise ValueError("it has no usable record")
+            raise left_out.nothing_left()
         return {client: records[own] for client, own in rows.items()}
 
 
-def holds_dates(table: Table, column: str, date_format: str | None) -> bool:
-    first = next((cell for cell in table.cells(column) if not NO_NUMBER.fullmatch(cell)), "0")
-    return bool(date_format) or not is_numeric(first)
+class TimedReader(TextReader[T]):
+    """A reader of tables whose times are numbers or dates."""
+
+    time_unit: str | None = None
+    """The unit of times that are numbers; by default `s`. With `day`, a spreadsheet's day numbers are dates."""
+    date_format: str | None = None
+    """For `csv`, the `strptime` format of the dates. It is needed only if they could be read in two ways."""
+
+    @field_validator("time_unit")
+    @classmethod
+    def _is_a_time(cls, unit: str | None) -> str | None:
+        try:
+            _seconds(unit)
+        except ValueError:
+            raise ValueError("expected a unit of time such as s or ms") from None
+        return unit
+
+    def _times(self, table: Table, columns: Sequence[str]) -> tuple[np.ndarray, bool]:
+        """These columns in seconds, and whether they were dates, which have no time 0 of their own."""
+        first = next((cell for cell in table.cells(columns[0]) if not NO_NUMBER.fullmatch(cell)), "0")
+        if self.date_format or not is_numeric(first):
+            return dates(table, columns, self.date_format), True
+        times, unit = (
+            np.column_stack([table.numbers(column, gaps=True) for column in columns]),
+            _seconds(self.time_unit),
+        )
+        known = times[np.isfinite(times).all(axis=1)]
+        if not (len(known) and _SERIAL_DAYS[0] < np.median(known) < _SERIAL_DAYS[1]):
+            return times * unit, False
+        if not self.time_unit and self._could_be_days(known):
+            raise ValueError("its times look like a spreadsheet's day numbers; set 'time_unit' to day, or else to s")
+        if unit != DAY:
+            return times * unit, False
+        return ((times - _SERIAL_DAYS[0]) * DAY).round(3) + _SERIAL_START, True
+
+    def _could_be_days(self, times: np.ndarray) -> bool:
+        """Whether rows of times that are the size of day numbers are also spaced like them."""
+        raise NotImplementedError
 
 
-def dates(table: Table, column: str, date_format: str | None) -> np.ndarray:
-    """A column of dates, in Unix time."""
-    times = np.array([_date(cell, date_format) for cell in table.text(column)])
-    form = f"like {date_format}" if date_format else "that begins with its year; set 'date_format'"
-    table.refuse_unread(times, column, f"expected a date {form}")
-    return times
-
-
-def seconds(table: Table, column: str, date_format: str | None, unit: float | None) -> np.ndarray:
-    """A column of dates, or of numbers of `unit` seconds, which is 1 unless stated."""
-    if holds_dates(table, column, date_format):
-        return dates(table, column, date_format)
-    times = table.numbers(column, gaps=True)
-    known = np.unique(times[np.isfinite(times)])
-    if not unit and len(known) > 1 and 36_526 < known[0] < known[-1] < 73_051 and np.median(np.diff(known)) < 0.05:
-        raise ValueError("its times look like a spreadsheet's day numbers; set 'time_unit' to day, or else to s")
-    return times * (unit or 1)
-
-
-def _date(cell: str, date_format: str | None) -> float:
-    iso = _YEAR_FIRST.sub(lambda found: "{}-{:0>2}-{:0>2}T{:0>2}:{}:{}".format(*found.groups()), cell)
-    try:
-        date = datetime.strptime(cell, date_format) if date_format else datetime.fromisoformat(iso)
-    except ValueError:
-        return math.nan
-    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+def _seconds(unit: str | None) -> float:
+    return parse_quantity(f"1 {unit or 's'}", "s")
