@@ -7,13 +7,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.work import Descend
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
 from fedsim_des.samplers import guard, optimal
 from fedsim_des.samplers.draws import Floats
-from fedsim_des.samplers.estimates import Estimate
+from fedsim_des.samplers.estimates import Estimate, job_sizes
 from fedsim_des.samplers.limits import Limits
 from fedsim_des.samplers.statistical import Columns, Knowledge, Statistical
 
@@ -136,15 +135,7 @@ class Adaptive(Statistical, kind="adaptive"):
 
 def _ask_oracle(memory: Knowledge, fed: Federation, example: Reply) -> None:
     """Fill in each client's true mean time, energy and money for a job like this one."""
-    work, job = example.work, example.job
-    assert isinstance(work, Descend)
-    rows, position = np.unique(np.maximum(fed.samples, 1), return_inverse=True)
-    steps = np.full(len(rows), work.steps)
-    if work.epochs:
-        batches = -(-rows // (work.batch_size or rows))
-        steps = batches * (work.steps // batches[position[job.client]])
-    passes = np.array([replace(work, steps=count).passes(size) for count, size in zip(steps, rows, strict=True)])
-    sizes = *passes[position].T, job.size_down, job.size_up, fed.setting.payload
+    sizes = job_sizes(fed, example)
 
     def told(name: str) -> Estimate:
         values = getattr(fed.oracle, f"nominal_{name}")(*sizes)

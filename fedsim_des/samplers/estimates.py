@@ -1,9 +1,12 @@
 """What a server has learnt about a quantity that differs between clients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedsim_des.core.work import Descend
+from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.records import Ids, Reply
 from fedsim_des.samplers.draws import Floats
 
 PRIOR_WEIGHT = 0.01
@@ -41,3 +44,15 @@ class Estimate:
             return np.ones(len(self.values))
         trust, prior = np.minimum(self.weights / PRIOR_WEIGHT, 1), np.median(known[known > 0])
         return np.maximum(trust * self.values + (1 - trust) * prior, 1e-9 * prior)
+
+
+def job_sizes(fed: Federation, example: Reply) -> tuple[Ids, Ids, float, float, float]:
+    """Each client's steps and samples in a job like this one, and its bytes, as the oracle takes them."""
+    work, job = example.work, example.job
+    rows, position = np.unique(np.maximum(fed.samples, 1), return_inverse=True)
+    works = [work] * len(rows)
+    if isinstance(work, Descend) and work.epochs:
+        batches = -(-rows // (work.batch_size or rows))
+        works = [replace(work, steps=steps) for steps in batches * (work.steps // batches[position[job.client]])]
+    steps, samples = np.array([own.passes(size) for own, size in zip(works, rows, strict=True)])[position].T
+    return steps, samples, job.size_down, job.size_up, fed.setting.payload

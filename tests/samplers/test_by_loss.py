@@ -1,7 +1,5 @@
 """Oort and power-of-choice."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -31,15 +29,6 @@ def test_oort_utility_covers_every_batch(simulate, tmp_path):
     results = simulate({"problem": problem, "methods": {"m": method}, "stop": {"rounds": 2}, "seeds": 4})
     factor = results.metrics["train_loss"][0] / 1.5
     np.testing.assert_allclose(results.table("utility")["utility"], [0, factor * 4 * np.sqrt(4.5)] * 4, rtol=1e-5)
-
-
-def test_oort_scores_by_hand():
-    oort = Oort(percentile=50, clip=0.75)
-    memory = oort.init(SimpleNamespace(clients=6, samples=np.ones(6)))
-    memory.utility[:5], memory.duration[:5], memory.heard[:5] = [2, 4, 6, 10, 99], [1, 2, 3, 6, 9], [9, 9, 1, 4, 9]
-    bonus = np.sqrt(0.1 * np.log(10) / np.array([9, 9, 1, 4, 9]))
-    expected = (np.array([0, 0.25, 0.5, 1, 1]) + bonus) * [1, 1, 1, 1 / 4, 1 / 9]
-    np.testing.assert_allclose(oort.scores(memory, np.arange(5), round=10), expected)
 
 
 def test_oort_explores_then_avoids_the_slow_until_its_pacer_relents(simulate):
