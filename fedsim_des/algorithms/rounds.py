@@ -7,9 +7,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import check_cohort
+from fedsim_des.algorithms.attendance import Attendance
 from fedsim_des.algorithms.deadlines import Deadline, History
 from fedsim_des.algorithms.local import Synchronous
-from fedsim_des.algorithms.weights import Attendance, LostRule, planned_weights
+from fedsim_des.algorithms.weights import LostRule, Weigher, planned_weights
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count
 from fedsim_des.federation.exchange import Assignment
@@ -24,7 +25,7 @@ class RoundMemory:
     """What the server has learnt about its clients."""
 
     sampler: Any
-    attendance: Attendance = field(default_factory=Attendance)
+    weigher: Weigher
     times: History = field(default_factory=list)
 
 
@@ -44,9 +45,10 @@ class Rounds(Synchronous):
     """A job that misses the close is cancelled, or runs on and keeps its client busy. It is never used."""
     partial_work: bool = False
     """A client that would miss the deadline does only the steps that it expects to fit."""
-    lost: LostRule = "reweight"
-    """What lost and late replies do to the others' weights. `reweight` divides each by its client's observed rate of
-    arrival and keeps the step's size; `rescale` only keeps the size; `ignore` lets the step shrink."""
+    lost: LostRule | None = None
+    """What lost and late replies do to the others' weights. `reweight` divides each by its client's estimated chance
+    of arriving and keeps the step's size; `rescale` only keeps the size; `ignore` lets the step shrink. By default
+    `reweight`, but `rescale`, their published rule, with `over_selection`, `oort` or `power_of_choice`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -61,6 +63,11 @@ class Rounds(Synchronous):
     def rule(self) -> Aggregation:
         return self.aggregation or self.sampler.default_aggregation
 
+    @property
+    def lost_rule(self) -> LostRule:
+        biased_by_design = self.over_selection > 1 or not self.sampler.knows_expected
+        return self.lost or ("rescale" if biased_by_design else "reweight")
+
     def describe(self) -> dict[str, str | None]:
         return super().describe() | {"aggregation": self.rule}
 
@@ -74,7 +81,8 @@ class Rounds(Synchronous):
             raise InputError(f"a round has at most {most} replies, so this quorum can never be met", ("quorum",))
 
     def start_rounds(self, fed: Federation) -> RoundMemory:
-        return RoundMemory(self.sampler.init(fed))
+        # A server knows which group a client belongs to, as it would know its model of device.
+        return RoundMemory(self.sampler.init(fed), Weigher(Attendance([part.first for part in fed.oracle.parts])))
 
     async def run_round(
         self, memory: RoundMemory, fed: Federation, work: Assignment, down: float | None = None, up: float | None = None
@@ -92,7 +100,7 @@ class Rounds(Synchronous):
         if self.deadline:
             self.deadline.remember(memory.times, jobs)
         in_time = [job for job in jobs if job.usable]
-        weights = memory.attendance.weights(planned, [reply.client for reply in in_time], self.rule, self.lost)
+        weights = memory.weigher.weights(planned, [reply.client for reply in in_time], self.rule, self.lost_rule)
         replies = in_time if len(in_time) >= self.quorum else []
         await fed.use(replies)
         for reply, weight in zip(replies, weights, strict=False):

@@ -1,10 +1,11 @@
 """From a draw to the weights of its replies, also when some replies are lost."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from fedsim_des.algorithms.attendance import Attendance
 from fedsim_des.core.errors import InputError
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Selection
@@ -36,39 +37,46 @@ def planned_weights(selection: Selection, fed: Federation, rule: Aggregation) ->
 
 
 @dataclass
-class Attendance:
-    """How often each contacted client's reply has come in time, which corrects the weights of those that do."""
+class Weigher:
+    """Makes up for lost replies in the weights of those that came."""
 
-    asked: dict[int, int] = field(default_factory=dict)
-    missed: dict[int, int] = field(default_factory=dict)
-    planned_total: float = 0.0
-    arrived_total: float = 0.0
+    attendance: Attendance
+    rounds: int = 0
+    wanted: float = 0.0
+    given: float = 0.0
+    """Sums of weights over past rounds, of which about the last fifth count."""
 
     def weights(self, planned: dict[int, float], arrived: list[int], rule: Aggregation, lost: LostRule) -> list[float]:
         """The weights of the clients that `arrived`. Call it once in each round."""
         weights = [planned[client] for client in arrived]
-        if lost == "ignore":
+        whole, attendance = sum(planned.values()), self.attendance
+        rescaled = lost == "rescale" or (lost == "reweight" and rule != "unbiased")
+        if rescaled and 0 < len(arrived) < len(planned):
+            weights = _scaled(weights, whole / sum(weights))
+        if lost != "reweight":
             return weights
-        if lost == "reweight" and self.missed:
-            # From earlier rounds only, (asked + 1) / (arrived + 1) is all but unbiased for 1 / P(arrival).
-            for index, client in enumerate(arrived):
-                asked = self.asked.get(client, 0) + 1
-                weights[index] *= asked / (asked - self.missed.get(client, 0))
-        self._note(planned, arrived)
-        if not self.missed:
-            self.arrived_total = self.planned_total = self.planned_total + sum(weights)
-            return weights
-        whole, part = sum(planned.values()), sum(weights)
-        if rule == "unbiased" and lost == "reweight":
-            # Scaling within the round would bias it again. The long-run ratio tends to 1, unless some clients never
-            # arrive; then it makes up for their share.
-            whole = self.planned_total = self.planned_total + whole
-            part = self.arrived_total = self.arrived_total + part
-        return [weight * whole / part for weight in weights]
+        # Only earlier rounds count: that a reply has come must not change its own weight.
+        corrected = [weight * factor for weight, factor in zip(weights, attendance.corrections(arrived), strict=True)]
+        attendance.note(list(planned), arrived)
+        if rescaled and not arrived:
+            return []
+        return self._keeping_size(corrected, sum(weights) if rescaled or not attendance.missed else whole, rescaled)
 
-    def _note(self, planned: dict[int, float], arrived: list[int]) -> None:
-        for client in planned:
-            self.asked[client] = self.asked.get(client, 0) + 1
-        if len(arrived) < len(planned):
-            for client in sorted(planned.keys() - arrived):
-                self.missed[client] = self.missed.get(client, 0) + 1
+    def _keeping_size(self, weights: list[float], wanted: float, capped: bool) -> list[float]:
+        """Give the weights the wanted sum in the long run. Doing so in each round would favour the reliable again."""
+        self.rounds += 1
+        kept = (1 - 1 / self.rounds) ** 4
+        self.wanted, self.given = kept * self.wanted + wanted, kept * self.given + sum(weights)
+        if self.wanted == self.given or not weights:
+            return weights
+        scale = self.wanted / self.given
+        weights = _scaled(weights, scale)
+        if capped and max(weights) > 1:
+            # A mean never goes further than one client's own update, however rare that client is.
+            self.given -= sum(max(weight - 1, 0) for weight in weights) / scale
+            return [min(weight, 1.0) for weight in weights]
+        return weights
+
+
+def _scaled(weights: list[float], factor: float) -> list[float]:
+    return [weight * factor for weight in weights]
