@@ -9,7 +9,7 @@ from fedsim_des.algorithms.algorithm import State, add_updates, check_cohort
 from fedsim_des.algorithms.local import ClientOptions, Sampled
 from fedsim_des.algorithms.server_optimizers import Moments, ServerOptimizer
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.options import Component, Count
+from fedsim_des.core.options import Component, Count, Steps
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
@@ -44,7 +44,7 @@ class Hinge(Staleness, kind="hinge"):
 
     slope: float = Field(10, ge=0)
     """How fast it falls."""
-    after: int = Field(4, ge=0)
+    after: int = Field(4, ge=0, le=10**9)
     """The staleness that goes unpunished."""
 
     def factor(self, staleness: int) -> float:
@@ -122,7 +122,7 @@ class FedAsync(Asynchronous, kind="fedasync"):
 class FedBuff(Asynchronous, kind="fedbuff"):
     """After every `buffer` replies, the server applies the mean of their discounted updates."""
 
-    buffer: Count = 10
+    buffer: Steps = 10
     """Replies in each update. A fast client may give several."""
     server_optimizer: ServerOptimizer = "sgd"  # type: ignore[assignment]
     """How the server applies the mean update."""

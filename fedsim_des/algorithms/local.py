@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ from fedsim_des.algorithms.algorithm import Algorithm, check_cohort, minibatch, 
 from fedsim_des.algorithms.pilots import Piloted
 from fedsim_des.algorithms.schedules import Schedule
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.options import Count
+from fedsim_des.core.options import Count, Steps
 from fedsim_des.core.work import Descend, LocalOptimizer, Vector
 from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
@@ -23,9 +23,9 @@ from fedsim_des.samplers.sampler import Sampler
 class LocalTraining(Algorithm):
     """A method whose clients take minibatch steps from the server's model."""
 
-    local_steps: Count | None = None
+    local_steps: Steps | None = None
     """Steps in each job; 1 unless this or `local_epochs` is given."""
-    local_epochs: Count | None = None
+    local_epochs: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Passes over the client's own rows in each job, so larger clients take more steps and more time."""
     batch_size: Count | Literal["full"] = 32
     """Rows in a minibatch; `full` is the exact gradient."""

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from fedsim_des.core.options import Component, Count
+from fedsim_des.core.options import MOST_STEPS, Component, Steps
 from fedsim_des.federation.federation import Federation
 
 
@@ -28,7 +28,7 @@ class ConstantSolver(LocalSolver, kind="constant"):
 
     returns_best = True
 
-    steps: Count
+    steps: Steps
     """The number of steps."""
 
     def draw(self, fed: Federation, suggested: float) -> int:
@@ -41,7 +41,7 @@ class ConstantSolver(LocalSolver, kind="constant"):
 class GeometricSolver(LocalSolver, kind="geometric"):
     """A geometric number of steps, from 1 up. It returns the last iterate."""
 
-    mean: float | None = Field(None, ge=1, le=1e9)
+    mean: float | None = Field(None, ge=1, le=MOST_STEPS)
     """1 / p. By default it follows from the method's other parameters."""
 
     def draw(self, fed: Federation, suggested: float) -> int:

@@ -190,5 +190,8 @@ UserPath = Annotated[Path, BeforeValidator(_located)]
 ExistingPath = Annotated[Path, BeforeValidator(_existing)]
 UserCode = Annotated[Any, BeforeValidator(lambda value: load_attribute(value) if isinstance(value, str) else value)]
 """A Python object, or `file.py:name` for one."""
-Count = Annotated[int, Field(ge=1, le=10**12)]
+MOST_STEPS = 10**6
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Steps = Annotated[int, Field(ge=1, le=MOST_STEPS)]
+"""A count of things that are done one after another within a round, where no budget can stop them."""
 Probability = Annotated[float, Field(ge=0, le=1)]
