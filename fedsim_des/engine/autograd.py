@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.draws import job_bits
 from fedsim_des.engine.path import Batch, Path, Stack, spans
 from fedsim_des.engine.task import Task
+from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import seeded, trainable, travelling_buffers
-from fedsim_des.problems.objective import Objective, correct
+from fedsim_des.problems.objective import Objective
 
 
 class _Copy(threading.local):
@@ -40,8 +41,8 @@ class Looped(Path):
     plain_classifier: bool
     """Whether the loss's gradient is the softmax less the truth, which spares a small module a tenth of its time."""
 
-    def __init__(self, objective: Objective, arrays: Arrays, instance: Instance) -> None:
-        super().__init__(objective, arrays)
+    def __init__(self, objective: Objective, arrays: Arrays, criterion: Criterion, instance: Instance) -> None:
+        super().__init__(objective, arrays, criterion)
         template = objective.module(instance).to(arrays.device)
         self.own = _Copy(template)
         self.layout = torch.contiguous_format
@@ -49,9 +50,9 @@ class Looped(Path):
         self.shapes = [parameter.shape for parameter in self.own.parameters]
         self.bounds = spans(self.shapes)
         self.size = self.bounds[-1][1]
-        self.loss = objective.sample_losses(instance.task)
-        if any(isinstance(layer, _BatchNorm) for layer in template.modules()):
-            self.piece = 2**62  # Its statistics are those of the whole batch.
+        if criterion.whole or any(isinstance(layer, _BatchNorm) for layer in template.modules()):
+            self.piece = 2**62  # The loss, or BatchNorm's statistics, are those of the whole batch.
+        self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in template.modules())
         self.random, self.values = self._probe(copy.deepcopy(template), instance)
 
     def _probe(self, module: nn.Module, instance: Instance) -> tuple[bool, int]:
@@ -65,7 +66,7 @@ class Looped(Path):
 
         with seeded(0), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             before = torch.get_rng_state()
-            self.loss(outputs := module.cpu().train()(x), y)
+            self.criterion(outputs := module.cpu().train()(x), y)
             logits = self.objective.loss is None and y.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1
             in_numpy = self.xp is np and logits and outputs.dtype in (torch.float32, torch.float64)
             self.plain_classifier = in_numpy and instance.task == "classification"
@@ -133,15 +134,18 @@ class Looped(Path):
         self, at: Stack, batch: Batch, into: Stack, keep: Any = None, losses: bool = False, train: bool = True
     ) -> Any:
         tensor, filled = self.arrays.tensor, batch.filled
-        # In training, though not in evaluation, all rows of a batch weigh the same.
-        if filled and train and self.plain_classifier and not losses:
+        # In training, though not in evaluation, all rows of a batch weigh the same, unless some are labelled padding.
+        if filled and train and self.plain_classifier and not losses and batch.targets.min() >= 0:
             outputs = self._forward(at, batch.x[0, :filled], train)
             errors = outputs.detach().softmax(1)
             errors.numpy()[np.arange(filled), batch.targets[0, :filled]] -= 1
             return add(into, pull_back(outputs, errors, self.own.parameters), keep, batch.weights.item(0))
         gradients: Sequence[Tensor | None] = ()
         if filled:
-            found = self.loss(self._forward(at, batch.x[0, :filled], train), tensor(batch.targets[0, :filled]))
+            # cuDNN's recurrent layers have no backward pass in evaluation mode.
+            with nullcontext() if train or not self.recurrent else torch.backends.cudnn.flags(enabled=False):
+                outputs = self._forward(at, batch.x[0, :filled], train)
+            found = self.criterion(outputs, tensor(batch.targets[0, :filled]))
             gradients = pull_back(found, tensor(batch.weights[0, :filled]), self.own.parameters)
         add(into, gradients, keep)
         if not losses:
@@ -157,11 +161,10 @@ class Looped(Path):
 
     @torch.no_grad()
     def losses(self, outputs: Any, y: Array) -> Array:
-        return self.arrays.from_tensor(self.loss(outputs, self.arrays.tensor(y[0]))[None])
+        return self.arrays.from_tensor(self.criterion(outputs, self.arrays.tensor(y[0]))[None])
 
     def correct(self, outputs: Any, y: Array) -> Array:
-        logits = outputs if isinstance(outputs, Tensor) else outputs[0]
-        return self.arrays.from_tensor(correct(logits, self.arrays.tensor(y[0]))[None])
+        return self.arrays.from_tensor(self.criterion.correct(outputs, self.arrays.tensor(y[0]))[None])
 
     def as_module_gives(self, outputs: Any, lane: int) -> Any:
         return outputs

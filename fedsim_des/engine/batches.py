@@ -1,6 +1,6 @@
 """Gathering the rows that a block of jobs reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle, groupby, repeat
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Phase(NamedTuple):
     lanes: int
     length: int
     real: Array
-    """(steps or 1, lanes, width): which rows are not padding."""
+    """(steps or 1, lanes, width): each row's mass in the mean loss, which is zero for padding."""
     steps: Iterator[Any]
     """The batches of each step: one, or its pieces."""
 
@@ -47,16 +47,27 @@ class Batches:
     width: int
     filled: Indices
     """(steps or 1, lanes): the rows that are not padding."""
+    masses: NDArray | None = None
+    """(steps or 1, lanes, width), unless all are 1. See `Criterion`."""
 
     def __init__(self, path: Path, tasks: Sequence[Task]) -> None:
         self.path, self.arrays = path, path.arrays
         self.calls = [calls(task) for task in tasks]
 
     def phases(self, scale: NDArray | float = 1.0) -> Iterator[Phase]:
-        """A batch's weights give its mean, times its lane's `scale`."""
+        """A batch's weights give its loss, times its lane's `scale`."""
         first, real = 0, _count(self.width) < self.filled[:, :, None]
-        weights = self.arrays.floats(real * (scale / np.maximum(self.filled, 1))[:, :, None])
-        real = self.arrays.put(real)
+        counted, divisor = real, np.maximum(self.filled, 1)
+        if self.masses is not None:
+            counted = real * self.masses
+            divisor = counted.sum(2)
+            divisor[divisor == 0] = np.inf  # A batch that is all padding has no gradient.
+            if not self.path.objective.loss:  # The fused heads leave the masking to the weights.
+                real = counted > 0
+        if self.path.criterion.adds_samples:
+            divisor = np.ones_like(divisor)
+        weights = self.arrays.floats(real * (scale / divisor)[:, :, None])
+        real = self.arrays.put(counted)
         for lanes in range(len(self.calls), 0, -1):
             while first < self.calls[lanes - 1]:
                 last = min(self.calls[lanes - 1], first + _PHASE)
@@ -64,6 +75,13 @@ class Batches:
                 steps = self._steps(first, last, weights[span, :lanes], self.filled[span, 0])
                 yield Phase(lanes, last - first, real[span, :lanes], steps)
                 first = last
+
+    def _weigh(self, tasks: Sequence[Task], rows: Callable[[int], Indices]) -> None:
+        """Look up the masses, given each lane's rows as (steps or 1, width)."""
+        masses = [self.path.criterion.masses(task.instance.train.y) for task in tasks]
+        if any(own is not None for own in masses):
+            lanes = [np.ones(rows(lane).shape) if own is None else own[rows(lane)] for lane, own in enumerate(masses)]
+            self.masses = np.stack(lanes, 1)
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         raise NotImplementedError
@@ -90,6 +108,7 @@ class _Held(Batches):
         else:
             self.x = self._stack(lanes) if len(starts) > 1 else self._lane(*lanes[0])[None]
         self.y = self._stack([(split.y, own) for split, own in zip(splits, rows, strict=True)])
+        self._weigh(tasks, lambda lane: self._padded(rows[lane])[None])
 
     def _lane(self, source: NDArray, rows: Indices) -> Array:
         """Consecutive rows are read where they lie, with the next ones as padding."""
@@ -126,6 +145,7 @@ class _Drawn(Batches):
         self.width = places.shape[2]
         # An empty client reads some row as padding.
         rows = [own if len(own) else np.zeros(1, np.int64) for own in rows]
+        self._weigh(tasks, lambda lane: rows[lane].take(places[:, lane], mode="clip"))
         self.x, self.y, self.rows = self._source(tasks, rows, places)
 
     def _source(self, tasks: Sequence[Task], rows: list[Indices], places: Indices) -> tuple[Array, Array, Array]:

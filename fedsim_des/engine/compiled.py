@@ -50,6 +50,8 @@ class Compiled:
         work = task.work
         if type(work) is not Descend or not is_affine(self.path, work) or not task.instance.train.x.flags.c_contiguous:
             return False
+        if self.path.criterion.masses(task.instance.train.y) is not None:  # The loop knows no padding.
+            return False
         return (work.batch_size or np.inf) <= self.widest or len(task.instance.rows_of(task.client)) <= self.widest
 
     def heavy(self, tasks: Sequence[Any]) -> bool:

@@ -187,17 +187,17 @@ class _Tally:
         self.pending: list[Array] = []
         self.norms: list[Array] = []
         self.sums: Array = path.arrays.put(np.zeros((4, lanes))) if wanted else None
-        """Of samples, losses, squared losses and squared norms."""
+        """Of masses, losses, squared losses and squared norms."""
 
     def settle(self, real: Array) -> None:
         xp, (_, lanes, width) = self.path.xp, real.shape
         if self.pending:
             losses = xp.concatenate(self.pending, axis=1).reshape(lanes, -1, width)
             real = real.swapaxes(0, 1)
-            counted = losses * real
+            counted = losses * (real > 0)
             self.sums[0, :lanes] += real.sum((1, 2)) * (losses.shape[1] // real.shape[1])
             self.sums[1, :lanes] += counted.sum((1, 2))
-            self.sums[2, :lanes] += (counted * losses).sum((1, 2))
+            self.sums[2, :lanes] += (counted * losses / (real + (real == 0))).sum((1, 2))
         if self.norms:
             self.sums[3, :lanes] += xp.concatenate(self.norms).reshape(-1, lanes).sum(0)
         self.pending, self.norms = [], []
@@ -205,7 +205,7 @@ class _Tally:
     def report(self, results: list[Result], calls: Sequence[int]) -> list[Result]:
         if self.wanted:
             samples, loss, squared, norms = self.path.arrays.get(self.sums)
-            samples = np.maximum(samples, 1)
+            samples = np.where(samples > 0, samples, 1)
             values = {"loss": loss / samples, "squared_loss": squared / samples}
             values["grad_norm"] = np.sqrt(norms / np.maximum(calls, 1))
             for name in self.wanted:

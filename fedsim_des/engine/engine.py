@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
+from fedsim_des.core.threads import limit_threads, one_thread
 from fedsim_des.core.work import Descend, Gradient, Loss, Result, Vector
 from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
@@ -47,12 +47,12 @@ class Engine:
     ) -> None:
         self.objective, self.instance, self.threads = objective, instance, threads
         arrays = Arrays(objective.dtype) if device == "cpu" else Tensors(objective.dtype, device, resident)
-        self.path = _choose_path(objective, instance, arrays, reference)
+        with one_thread():
+            self.path = _choose_path(objective, instance, arrays, reference)
         self._compiled = Compiled.of(self.path)
         self._evaluator = (QuadraticEvaluator if instance.task == "quadratic" else ModelEvaluator)(self.path.alone())
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
         self._uses_torch = bool(self.path.uses_torch or objective.loss or objective.metrics)
-        self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
 
     def initial(self, seed: int) -> tuple[Vector, Buffers]:
         """The first model of a seed. Frozen parameters are not in it: they are seed 0's for every seed."""
@@ -82,8 +82,8 @@ class Engine:
                 results[index].gradients = start.gradients if works[index].gradient_at_start else ()
             return results
 
-    def evaluate(self, points: Sequence[Point], metrics: Sequence[str]) -> list[dict[str, float]]:
-        """The named metrics of each (instance, vector, buffers)."""
+    def evaluate(self, points: Sequence[Point], metrics: Sequence[str]) -> list[dict[str, Any]]:
+        """The named metrics of each (instance, vector, buffers). See also `BY_ROW`."""
         with self._one_thread(self._uses_torch):
             return self._evaluator.evaluate(points, metrics, self._share)
 
@@ -138,35 +138,27 @@ class Engine:
     def _share(self, function: Callable[[Any], Any], items: Sequence[Any], heavy: bool) -> list[Any]:
         if not (heavy and self.threads > 1 and len(items) > 1):
             return list(map(function, items))
-        with ThreadPoolExecutor(self.threads, initializer=self._start_thread) as pool:
+        with ThreadPoolExecutor(self.threads, initializer=_start_thread) as pool:
             return list(pool.map(function, items))
-
-    def _start_thread(self) -> None:
-        np.seterr(all="ignore")
-        if self._uses_torch:
-            import torch
-
-            torch.set_num_threads(1)
 
     @contextmanager
     def _one_thread(self, torch: bool) -> Iterator[None]:
-        """Libraries that split a sum among threads change its last bits. Overflow is a result here, not a warning."""
+        """Overflow is a result here, not a warning."""
         with np.errstate(all="ignore"), ExitStack() as restore:
-            if torch:
+            if torch:  # First, so that it is imported when the limits are set.
                 _enter_torch(restore, self.path)
-            for library in self._blas:
-                if (count := library.get_num_threads()) != 1:
-                    library.set_num_threads(1)
-                    restore.callback(library.set_num_threads, count)
+            restore.enter_context(one_thread())
             yield
+
+
+def _start_thread() -> None:
+    np.seterr(all="ignore")
+    limit_threads(ExitStack())  # The limits end with the thread.
 
 
 def _enter_torch(restore: ExitStack, path: Path) -> None:
     import torch
 
-    if (count := torch.get_num_threads()) != 1:
-        torch.set_num_threads(1)
-        restore.callback(torch.set_num_threads, count)
     restore.enter_context(torch.enable_grad())
     if path.arrays.on_host:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
@@ -189,18 +181,21 @@ def _recentred(work: Any, gradient: Vector) -> Descend:
 
 
 def _choose_path(objective: Objective, instance: Instance, arrays: Arrays, reference: bool) -> Path:
+    criterion = objective.criterion(instance, arrays.on_host)
     if instance.task == "quadratic":
-        return Quadratic(objective, arrays, instance.input_shape[-1])
+        return Quadratic(objective, arrays, criterion, instance.input_shape[-1])
     try:
         if not reference:
-            return Fused(objective, arrays, instance, _chain(objective, instance))
+            return Fused(objective, arrays, criterion, instance, _chain(objective, instance))
     except Unfusable:
         pass
     from fedsim_des.engine.autograd import Looped
     from fedsim_des.engine.mapped import Mapped
 
     # MKL's last bits depend on the alignment of the weights, so it must not be left to chance.
-    looped = Looped(objective, Arrays(objective.dtype, align_from=0) if arrays.xp is np else arrays, instance)
+    looped = Looped(
+        objective, Arrays(objective.dtype, align_from=0) if arrays.xp is np else arrays, criterion, instance
+    )
     if reference:
         return looped
     looped.prefer_channels_last(instance)

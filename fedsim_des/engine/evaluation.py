@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,41 +12,17 @@ from numpy.typing import NDArray
 from fedsim_des.core.work import Vector
 from fedsim_des.engine.path import Batch, Path
 from fedsim_des.engine.quadratic import merged
-from fedsim_des.problems.instance import Instance, Split
+from fedsim_des.engine.sweep import Sweep
+from fedsim_des.engine.task import BY_ROW
+from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.objective import own_metric
 
 Point = tuple[Instance, Vector, NDArray[np.float64] | None]
 Scores = dict[str, Any]
-_GRADIENT = "<gradient>"
-"""The loss's gradient, as a score whose name no metric of the user's can have."""
-
-
-class Sweep:
-    """How one split is read: as a run of consecutive rows where it nearly is one, which saves gathering them."""
-
-    def __init__(self, instance: Instance, name: str) -> None:
-        self.split: Split = getattr(instance, name)
-        rows = self.split.rows
-        self.equal = name != "train"
-        self.shares = np.full(len(rows), 1 / len(rows))
-        if not self.equal:
-            self.shares = np.repeat(instance.shares / np.maximum(instance.samples, 1), instance.samples)
-        self.start, end = int(rows.min()), int(rows.max()) + 1
-        self.consecutive = len(rows) >= 0.75 * (end - self.start)
-        self.length = end - self.start if self.consecutive else len(rows)
-        self.own = rows - self.start if self.consecutive else np.arange(len(rows))
-        """The split's rows among those that are read."""
-        self.key = (id(self.split.x), id(self.split.y), self.start, end) if self.consecutive else id(self)
-
-    @cached_property
-    def weights(self) -> NDArray:
-        return np.bincount(self.own, self.shares, self.length)
-
-    def mean(self, values: NDArray) -> float:
-        if self.equal:  # Exact, so that an accuracy meets a target that it equals.
-            return float(values[self.own].mean(dtype=np.float64))
-        mean = float(self.weights @ values)
-        return mean if np.isfinite(mean) else float(self.shares @ values[self.own])
+_OBJECTIVE, _GRADIENT = "<objective>", "<gradient>"
+"""The data's part of the objective and its gradient, as scores whose names no metric of the user's can have."""
+_SCORES = {"objective": f"train_{_OBJECTIVE}", "grad_norm": f"train_{_GRADIENT}"}
+_LOSSES = {"loss", f"loss{BY_ROW}", _OBJECTIVE}
 
 
 class Evaluator:
@@ -56,13 +32,11 @@ class Evaluator:
         self.path = path
         self._sweeps: WeakKeyDictionary[Instance, dict[str, Sweep]] = WeakKeyDictionary()
 
-    def evaluate(self, points: Sequence[Point], metrics: Sequence[str], share: Any) -> list[dict[str, float]]:
+    def evaluate(self, points: Sequence[Point], metrics: Sequence[str], share: Any) -> list[Scores]:
         """`share(function, items, heavy)` maps over threads."""
         wanted: dict[str, set[str]] = defaultdict(set)
         for metric in metrics:
-            split, _, score = {"objective": "train_loss", "grad_norm": f"train_{_GRADIENT}"}.get(
-                metric, metric
-            ).partition("_")
+            split, _, score = _SCORES.get(metric, metric).partition("_")
             wanted[split].add(score)
         found: list[Scores] = [{} for _ in points]
         for name, scores in wanted.items():
@@ -78,7 +52,7 @@ class Evaluator:
 
     def _sweep(self, instance: Instance, name: str) -> Sweep:
         sweeps = self._sweeps.setdefault(instance, {})
-        return sweeps.get(name) or sweeps.setdefault(name, Sweep(instance, name))
+        return sweeps.get(name) or sweeps.setdefault(name, Sweep(instance, name, self.path))
 
     def _blocks(self, points: Sequence[Point], name: str) -> Iterator[list[int]]:
         groups = defaultdict(list)
@@ -96,9 +70,9 @@ class Evaluator:
         l2, penalty = self.path.objective.l2, self.path.objective.penalty
         if "objective" in metrics:
             terms = float(penalty.terms(vector, np).sum()) if penalty else 0.0
-            scores["objective"] = scores["train_loss"] + l2 / 2 * float(vector @ vector) + terms
+            scores["objective"] = scores[_SCORES["objective"]] + l2 / 2 * float(vector @ vector) + terms
         if "grad_norm" in metrics:
-            gradient = scores[f"train_{_GRADIENT}"] + l2 * vector + (penalty.gradient(vector, np) if penalty else 0)
+            gradient = scores[_SCORES["grad_norm"]] + l2 * vector + (penalty.gradient(vector, np) if penalty else 0)
             if penalty and penalty.kink:
                 gradient = np.where(vector == 0, np.maximum(abs(gradient) - penalty.kink, 0), gradient)
             scores["grad_norm"] = float(np.linalg.norm(gradient))
@@ -109,23 +83,38 @@ class ModelEvaluator(Evaluator):
 
     def score(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
         path, length = self.path, sweeps[0].length
-        size = path.sweep_rows(len(points))
+        size, whole = path.sweep_rows(len(points)), path.criterion.whole
+        names = wanted & path.objective.metrics.keys()
+        needs = {
+            "loss": wanted & _LOSSES and not whole,
+            "accuracy": wanted & {"accuracy", f"accuracy{BY_ROW}"},
+            "outputs": names or (whole and wanted & _LOSSES),
+            _GRADIENT: _GRADIENT in wanted and not whole,
+        }
+        needed = {name for name, need in needs.items() if need}
         # Fixed parts, so that threads change no sum.
         step = -(-length // (4 * size)) * size if path.heavy(size) else length
         parts = [range(start, min(start + step, length), size) for start in range(0, length, step)]
-        read = share(lambda part: self._read(points, sweeps, wanted, part), parts, path.heavy(size))
-        columns = {name: [piece for part in read for piece in part[name]] for name in read[0]}
+        read = share(lambda part: self._read(points, sweeps, needed, part), parts if needed else [], path.heavy(size))
+        columns = {name: [piece for part in read for piece in part[name]] for name in needed}
         results: list[Scores] = [{} for _ in points]
-        for name in wanted & {"loss", "accuracy"}:
+        for name in needed & {"loss", "accuracy"}:
             values = path.arrays.get(path.xp.concatenate(columns[name], axis=1))
             for result, sweep, own in zip(results, sweeps, values, strict=True):
-                result[name] = sweep.mean(own)
-        if _GRADIENT in wanted:
+                mean = getattr(sweep, name)
+                result[name] = mean(own)
+                if name + BY_ROW in wanted:
+                    result[name + BY_ROW] = mean.by_row(own)
+                if name == "loss" and _OBJECTIVE in wanted:
+                    result[_OBJECTIVE] = sweep.objective(own)
+        if _GRADIENT in needed:
             for result, gradient in zip(results, path.arrays.get(sum(columns[_GRADIENT])), strict=True):
                 result[_GRADIENT] = gradient
         for lane, (result, sweep) in enumerate(zip(results, sweeps, strict=True)):
-            if names := wanted & path.objective.metrics.keys():
-                result |= self._own_metrics(names, [piece[lane] for piece in columns["outputs"]], sweep)
+            if "outputs" in needed:
+                result |= self._of_outputs(wanted, [piece[lane] for piece in columns["outputs"]], sweep)
+            if whole and _GRADIENT in wanted:
+                result[_GRADIENT] = self._gradient_by_client(points[lane], sweep)
         return results
 
     def _read(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], part: range) -> Scores:
@@ -137,7 +126,8 @@ class ModelEvaluator(Evaluator):
         rows = None if sweep.consecutive else arrays.put(sweep.split.rows)
         columns = defaultdict(list)
         if _GRADIENT in wanted:
-            gradient, weights = path.bind(path.xp.zeros_like(at.flat)), arrays.floats([s.weights for s in sweeps])
+            gradient = path.bind(path.xp.zeros_like(at.flat))
+            weights = arrays.floats([each.objective.weights for each in sweeps])
             columns[_GRADIENT].append(gradient.flat)
         for start in part:
             end = min(start + part.step, part.stop)
@@ -152,19 +142,48 @@ class ModelEvaluator(Evaluator):
             outputs = path.outputs(at, x)
             if "accuracy" in wanted:
                 columns["accuracy"].append(path.correct(outputs, y))
-            if wanted & path.objective.metrics.keys():
+            if "outputs" in wanted:
                 columns["outputs"].append([path.as_module_gives(outputs, lane) for lane in range(lanes)])
             if "loss" in wanted and _GRADIENT not in wanted:
                 columns["loss"].append(path.losses(outputs, y))
         return columns
 
-    def _own_metrics(self, names: set[str], pieces: list[Any], sweep: Sweep) -> Scores:
+    def _of_outputs(self, wanted: set[str], pieces: list[Any], sweep: Sweep) -> Scores:
+        """The scores that need all outputs at once: the user's metrics, and a loss that exists only for a batch."""
         import torch
         from torch.utils._pytree import tree_map
 
         outputs = tree_map(lambda *parts: torch.cat(parts).cpu()[sweep.own], *pieces)
-        targets, metrics = torch.from_numpy(sweep.split.y[sweep.split.rows]), self.path.objective.metrics
-        return {name: own_metric(metrics[name], outputs, targets, sweep.shares) for name in names}
+        targets, criterion = torch.from_numpy(sweep.split.y[sweep.split.rows]), self.path.criterion
+        scores: Scores = {
+            name: own_metric(metric, outputs, targets, sweep.shares, criterion.ignored)
+            for name, metric in self.path.objective.metrics.items()
+            if name in wanted
+        }
+
+        @torch.no_grad()
+        def values(pooled: bool) -> NDArray:
+            found = np.zeros(sweep.length)
+            for rows in sweep.groups(pooled):
+                found[sweep.own[rows]] = criterion(tree_map(itemgetter(rows), outputs), targets[rows]).detach().numpy()
+            return found
+
+        if criterion.whole and "loss" in wanted:
+            scores["loss"] = sweep.loss(values(sweep.pooled))
+        if criterion.whole and _OBJECTIVE in wanted:
+            scores[_OBJECTIVE] = sweep.objective(values(False))
+        return scores | {f"loss{BY_ROW}": None} if criterion.whole else scores
+
+    def _gradient_by_client(self, point: Point, sweep: Sweep) -> NDArray:
+        path, arrays, split = self.path, self.path.arrays, sweep.split
+        path.begin_evaluation(point[2])
+        at = path.bind(arrays.stack([point[1]]))
+        gradient = path.bind(path.xp.zeros_like(at.flat))
+        for rows in sweep.groups(pooled=False):
+            x, y = (arrays.put(array[split.rows[rows]])[None] for array in (split.x, split.y))
+            batch = Batch(x, y, arrays.floats([sweep.objective.factors[rows]]), x.shape[1])
+            path.add_gradient(at, batch, gradient, train=False)
+        return arrays.get(gradient.flat)[0]
 
 
 class QuadraticEvaluator(Evaluator):
@@ -185,5 +204,6 @@ class QuadraticEvaluator(Evaluator):
             diagonal, centre, least = self._sums[sweep]
             offset = np.asarray(vector) - centre
             gradient = diagonal * offset
-            results.append({_GRADIENT: gradient, "loss": least + float(gradient @ offset) / 2})
+            loss = least + float(gradient @ offset) / 2
+            results.append({_GRADIENT: gradient, "loss": loss, _OBJECTIVE: loss, f"loss{BY_ROW}": None})
         return results

@@ -12,6 +12,7 @@ from fedsim_des.engine import blas, heads, layers, thin
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.layers import Unfusable
 from fedsim_des.engine.path import Batch, Path, Stack, spans
+from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import Layer
 from fedsim_des.problems.objective import Objective
@@ -26,11 +27,13 @@ _HEAVY = 2**25
 class Fused(Path):
     """Raises `Unfusable` unless it knows every one of the layers."""
 
-    def __init__(self, objective: Objective, arrays: Arrays, instance: Instance, chain: Sequence[Layer]) -> None:
-        super().__init__(objective, arrays)
+    def __init__(
+        self, objective: Objective, arrays: Arrays, criterion: Criterion, instance: Instance, chain: Sequence[Layer]
+    ) -> None:
+        super().__init__(objective, arrays, criterion)
         built = _build(arrays, chain, instance.input_shape, objective.model.flat_input)
         self._arrange(built)
-        self.head = _head(objective, arrays, instance, built[-1].values)
+        self.head = _head(objective, arrays, criterion, instance, built[-1].values)
         self.recordable = not objective.loss
         self.products = sum(layer.products for layer in built)
         self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
@@ -113,7 +116,7 @@ class Fused(Path):
         return self.head(outputs, self.encode(y[None])[0], None, True)
 
     def correct(self, outputs: Array, y: Array) -> Array:
-        return self.head.correct(outputs, y)
+        return self.head.correct(outputs, y, self.criterion.threshold)
 
     def as_module_gives(self, outputs: Array, lane: int) -> Any:
         return self.arrays.tensor(outputs[:, lane]).T.clone()
@@ -156,12 +159,12 @@ def _image_layers(arrays: Arrays, chain: list[Layer], image: tuple[int, ...]) ->
     return [grouped], grouped.features
 
 
-def _head(objective: Objective, arrays: Arrays, instance: Instance, outputs: int) -> heads.Head:
+def _head(objective: Objective, arrays: Arrays, criterion: Criterion, instance: Instance, outputs: int) -> heads.Head:
     if instance.train.x.dtype.kind != "f" or (instance.task == "classification" and instance.train.y.ndim > 1):
         raise Unfusable
     if objective.loss:
-        head = heads.UserLoss(arrays, objective.sample_losses(instance.task))
-        if not head.is_separable(objective.probe(instance)[1], outputs):
+        head = heads.UserLoss(arrays, criterion)
+        if criterion.whole or not head.is_separable(objective.probe(instance)[1], outputs):
             raise Unfusable
         return head
     if instance.task == "regression":

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from fedsim_des.engine.arrays import Array, Arrays
-from fedsim_des.problems.objective import Score
+from fedsim_des.problems.criterion import Score
 
 
 class Head:
@@ -22,16 +22,19 @@ class Head:
         """Return the losses if asked, and, given weights, overwrite `z` with the gradient of their weighted sum."""
         raise NotImplementedError
 
-    def correct(self, z: Array, y: Array) -> Array:
+    def correct(self, z: Array, y: Array, threshold: float) -> Array:
         if len(z) == 1:
-            return (z[0] > 0) == (y > 0)
+            return (z[0] > threshold) == y
         # The first of the largest outputs, as argmax finds it, which is slow along this axis.
         ranks = self.arrays.put(np.arange(len(z), 0, -1, dtype=np.uint8 if len(z) < 256 else np.int64))
         return self.xp.amax((z == self.xp.amax(z, 0)) * ranks[:, None, None], 0) == len(z) - y
 
 
 class Softmax(Head):
-    """Cross-entropy. A target is the position of its class's output in the flattened outputs."""
+    """Cross-entropy. A target is the position of its class's output in the flattened outputs.
+
+    Here and in `Sigmoid`, a label of padding counts as class 0, and its sample has no weight.
+    """
 
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
@@ -41,7 +44,7 @@ class Softmax(Head):
 
     def encode(self, y: Array) -> Array:
         samples = y.shape[1] * y.shape[2]
-        return y * samples + self._count(samples).reshape(y.shape[1:])
+        return y * (y > 0) * samples + self._count(samples).reshape(y.shape[1:])
 
     def __call__(self, z: Array, targets: Array, weights: Array, losses: bool) -> Array:
         z -= self._max(z, 0)
@@ -59,7 +62,7 @@ class Sigmoid(Head):
     """Cross-entropy on one output. A target is 1 for class 0 and -1 for class 1."""
 
     def encode(self, y: Array) -> Array:
-        return self.xp.asarray(1 - 2 * y, dtype=self.arrays.empty(0).dtype)
+        return self.xp.asarray(1 - 2 * (y > 0), dtype=self.arrays.empty(0).dtype)
 
     def __call__(self, z: Array, targets: Array, weights: Array, losses: bool) -> Array:
         xp, error = self.xp, z[0] * targets

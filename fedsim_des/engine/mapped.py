@@ -25,7 +25,7 @@ class Mapped(Path):
     least_lanes = 8
 
     def __init__(self, looped: Looped) -> None:
-        super().__init__(looped.objective, looped.arrays)
+        super().__init__(looped.objective, looped.arrays, looped.criterion)
         self.looped, self.size = looped, looped.size
         self.module = copy.deepcopy(looped.own.module)
         self.names = list(trainable(self.module))
@@ -35,6 +35,8 @@ class Mapped(Path):
         """This path if it gives the same meaning for the module, and otherwise the loop."""
         slow = (torch.nn.modules.conv._ConvNd, torch.nn.modules.batchnorm._BatchNorm)
         if looped.random or looped.own.names or any(isinstance(part, slow) for part in looped.own.module.modules()):
+            return looped
+        if looped.criterion.whole:
             return looped
         mapped = cls(looped)
         x, y = (part.to(looped.arrays.device).expand(2, *part.shape) for part in looped.objective.probe(instance))
@@ -67,7 +69,7 @@ class Mapped(Path):
     def _losses(self, parts: Sequence[Tensor], x: Tensor, y: Tensor) -> Tensor:
         def lane(own: Sequence[Tensor], x: Tensor, y: Tensor) -> Tensor:
             x = x.flatten(1) if self.objective.model.flat_input else x
-            return self.looped.loss(functional_call(self.module, dict(zip(self.names, own, strict=True)), x.clone()), y)
+            return self.criterion(functional_call(self.module, dict(zip(self.names, own, strict=True)), x.clone()), y)
 
         return vmap(lane)(parts, x.expand(len(y), *x.shape[1:]), y)
 

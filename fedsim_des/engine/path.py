@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.task import Task
+from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.objective import Objective
 
 
@@ -57,8 +58,8 @@ class Path:
     piece = 4096
     """The most rows of one lane that are taken at once."""
 
-    def __init__(self, objective: Objective, arrays: Arrays) -> None:
-        self.objective, self.arrays, self.xp = objective, arrays, arrays.xp
+    def __init__(self, objective: Objective, arrays: Arrays, criterion: Criterion) -> None:
+        self.objective, self.arrays, self.xp, self.criterion = objective, arrays, arrays.xp, criterion
 
     def lanes(self, width: int) -> int:
         """The most lanes to take at once, with this many rows each."""
@@ -115,7 +116,7 @@ class Path:
         raise NotImplementedError
 
     def correct(self, outputs: Any, y: Array) -> Array:
-        """Per-sample accuracy (lanes, width)."""
+        """How many of each sample's labels are right (lanes, width)."""
         raise NotImplementedError
 
     def as_module_gives(self, outputs: Any, lane: int) -> Any:

@@ -10,6 +10,7 @@ from fedsim_des.core.work import Loss
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.path import Batch, Path, Stack
 from fedsim_des.engine.task import Task
+from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.problems.objective import Objective
 
@@ -24,8 +25,8 @@ def merged(rows: NDArray, weights: NDArray) -> NDArray[np.float64]:
 class Quadratic(Path):
     recordable = True
 
-    def __init__(self, objective: Objective, arrays: Arrays, size: int) -> None:
-        super().__init__(objective, arrays)
+    def __init__(self, objective: Objective, arrays: Arrays, criterion: Criterion, size: int) -> None:
+        super().__init__(objective, arrays, criterion)
         self.size, self.uses_torch = size, arrays.xp is not np
         self._merged: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
         self.room = (2**20 if arrays.on_host else 2**30) // arrays.dtype.itemsize

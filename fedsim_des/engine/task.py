@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from fedsim_des.core.work import Work
 from fedsim_des.problems.instance import Instance
 
+BY_ROW = "[rows]"
+"""After a metric's name, asks for (values, weights) of the split's rows; None if it is not their mean."""
+
 
 @dataclass(slots=True)
 class Task:

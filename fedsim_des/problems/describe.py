@@ -52,6 +52,9 @@ def _spread(values: np.ndarray) -> str:
 def _skew(instance: Instance) -> list[str]:
     sizes, labels = instance.samples, instance.train.y[instance.train.rows]
     owners = np.repeat(np.arange(len(sizes)), sizes)
+    real = (labels >= 0) & (labels < instance.outputs)
+    owners, labels = owners[real], labels[real]
+    sizes = np.bincount(owners, minlength=len(sizes))
     pairs, counts = np.unique(owners * instance.outputs + labels, return_counts=True)
     holder, held = np.divmod(pairs, instance.outputs)
     overall = np.bincount(labels) / len(labels)

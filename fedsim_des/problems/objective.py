@@ -1,10 +1,8 @@
 """What is minimised: a model, a loss for each sample, and regularisation."""
 
-import copy
-import inspect
 import re
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
@@ -12,13 +10,14 @@ from pydantic import Field, field_validator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component, Options, UserCode
-from fedsim_des.problems.instance import Instance, Task
+from fedsim_des.problems.criterion import Criterion, Score, check_broadcast, ignore_index, per_sample
+from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import Model, UserModel, seeded, trainable, travelling_buffers
+from fedsim_des.problems.outputs import check_outputs
+from fedsim_des.problems.padding import PADDING, is_real
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-
-Score = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
 class Penalty(Component, family="penalty"):
@@ -78,7 +77,8 @@ class Objective(Options):
     dtype: Literal["float32", "float64"] = "float32"
     """The precision of data, parameters and arithmetic."""
     loss: UserCode = None
-    """A function of (outputs, targets) that gives each sample's loss. By default cross-entropy, or squared error."""
+    """One of torch's losses, or a function of (outputs, targets) that gives each sample's loss or the batch's.
+    By default cross-entropy, or squared error."""
     metrics: dict[str, UserCode] = {}  # noqa: RUF012
     """Name to a function of (outputs, targets) that gives a number for each sample, or one for a whole split.
     They are reported as `train_<name>`, `test_<name>` and `validation_<name>`."""
@@ -132,20 +132,34 @@ class Objective(Options):
                 module.eval()(self.probe(instance)[0])
         return module
 
-    def sample_losses(self, task: Task) -> Score:
-        """The function from outputs and targets to one loss a sample. Positions and outputs are averaged."""
-        loss = self._loss(task)
-        return lambda outputs, targets: per_sample(loss(outputs, targets), len(targets))
+    @property
+    def pools_rows(self) -> bool:
+        """Whether training scores are those of all rows together, and not a mean of the clients' own."""
+        return True
 
-    def _loss(self, task: Task) -> Score:
-        loss = self.loss or (_cross_entropy if task == "classification" else _squared_error)
-        loss = loss() if isinstance(loss, type) else loss
-        if hasattr(loss, "reduction"):
-            loss = copy.copy(loss)
-            loss.reduction = "none"
-        elif inspect.isfunction(loss) and "reduction" in inspect.signature(loss).parameters:
-            loss = partial(loss, reduction="none")
-        return loss
+    def criterion(self, instance: Instance, on_host: bool = True) -> Criterion:
+        """The loss and the accuracy, for this model on such data."""
+        criterion = Criterion(instance.task)
+        if self.loss or isinstance(self.model, UserModel):
+            import torch
+
+            with seeded(0), torch.enable_grad():
+                criterion.adopt(self.loss, *self._trial(instance), on_host)
+        return criterion
+
+    def ignored_label(self, instance: Instance) -> int:
+        """The loss's `ignore_index`."""
+        if self.loss and instance.task == "classification":
+            with suppress(Exception), seeded(0):  # `check` says what is wrong with the model.
+                return ignore_index(self.loss, *self._trial(instance))
+        return PADDING
+
+    def _trial(self, instance: Instance) -> "tuple[Any, Tensor]":
+        """Outputs and targets of a small batch."""
+        module, (x, y) = self.module(instance).train(), self.probe(instance)
+        for parameter in module.parameters() if self.model.flat_input else ():
+            parameter.data.normal_()  # At zero, different losses agree.
+        return module(x), y
 
     def check(self, instance: Instance) -> None:
         """Raise InputError if the model, the loss or a metric does not fit the data."""
@@ -174,36 +188,32 @@ class Objective(Options):
     def _check_code(self, instance: Instance, name: str) -> None:
         x, y = self.probe(instance)
         cause = f"{name} fails on a batch of shape {tuple(x.shape)}"
-        outputs = _attempt(cause, ("model",), self.module(instance).train(), x)
+        module = self.module(instance)
+        outputs = _attempt(cause, ("model",), module.train(), x.clone())
         if self.loss is None:
             cause = f"the outputs of {name} do not fit the targets"
-            _attempt(cause, ("model",), _check_outputs, outputs, y, instance)
+            _attempt(cause, ("model",), check_outputs, outputs, y, instance)
+            _attempt(cause, ("model",), lambda: check_outputs(module.eval()(x), y, instance))
         else:
-            _attempt("the loss fails", ("loss",), self._check_loss, outputs, y, instance.task)
+            _attempt("the loss fails", ("loss",), self._check_loss, outputs, y, instance)
         outputs = outputs.detach() if hasattr(outputs, "detach") else outputs
         for key, metric in self.metrics.items():
             _attempt(f"metric {key} fails", ("metrics", key), own_metric, metric, outputs, y)
-            _attempt(f"metric {key} fails", ("metrics", key), _check_broadcast, metric(outputs, y), outputs, y)
+            _attempt(f"metric {key} fails", ("metrics", key), check_broadcast, metric(outputs, y), outputs, y)
 
-    def _check_loss(self, outputs: Any, targets: "Tensor", task: Task) -> None:
-        loss = self._loss(task)
-        weighted = getattr(loss, "weight", None) is not None or getattr(loss, "ignore_index", -1) >= 0
-        if weighted and hasattr(loss, "ignore_index") and self.loss.reduction == "mean":
-            raise ValueError(
-                "with `weight` or `ignore_index`, torch's mean divides by each batch's summed weights, which is no "
-                "loss of a sample. Give it reduction='none' to divide by the number of samples instead"
-            )
-        values = loss(outputs, targets)
-        _check_broadcast(values, outputs, targets)
-        per_sample(values, len(targets)).sum().backward()
+    def _check_loss(self, outputs: Any, targets: "Tensor", instance: Instance) -> None:
+        self.criterion(instance)(outputs, targets).sum().backward()
 
     def probe(self, instance: Instance) -> "tuple[Tensor, Tensor]":
         """A small batch, on which to try the model."""
         import torch
 
+        y = instance.train.y
         rows = instance.train.rows[np.linspace(0, len(instance.train.rows) - 1, 37).astype(int)]
+        if instance.task == "classification":  # With padding if there is any, and with the last class.
+            rows[[1, -2]] = np.array([y.argmin(), y.argmax()]) // y[0].size
         x = torch.from_numpy(instance.train.x[rows])
-        return x.flatten(1) if self.model.flat_input else x, torch.from_numpy(instance.train.y[rows])
+        return x.flatten(1) if self.model.flat_input else x, torch.from_numpy(y[rows])
 
 
 def _has_rows(split: Any) -> bool:
@@ -218,70 +228,16 @@ def _attempt(cause: str, key: tuple[str, ...], code: Callable[..., Any], *argume
         raise InputError(f"{cause}: {kind}{error}", ("problem", *key)) from error
 
 
-def _check_broadcast(values: Any, outputs: Any, targets: "Tensor") -> None:
-    """Shapes (n,) and (n, 1) combine into (n, n), whose mean looks like a loss and is none."""
-    given = (*getattr(outputs, "shape", ())[1:], *targets.shape[1:])
-    if len(targets) in getattr(values, "shape", ())[1:] and len(targets) not in given:
-        shapes = f"the targets have shape {tuple(targets.shape)}, and it gave {tuple(values.shape)}"
-        raise ValueError(f"it compares every sample with every other: {shapes}")
-
-
-def _check_outputs(outputs: Any, targets: "Tensor", instance: Instance) -> None:
-    if not hasattr(outputs, "shape"):
-        raise ValueError(f"it returns a {type(outputs).__name__}; return one tensor, or give your own `loss`")
-    if instance.task == "regression":
-        fits = outputs.numel() == targets.numel()
-    else:
-        classes = outputs.numel() / targets.numel()
-        fits = classes >= instance.outputs or (classes, instance.outputs) == (1, 2)
-    if not fits:
-        shapes = f"their shapes are {tuple(outputs.shape)} and {tuple(targets.shape)}"
-        raise ValueError(f"{shapes}, and the data needs {instance.outputs} outputs")
-    (_squared_error if instance.task == "regression" else _cross_entropy)(outputs, targets)
-
-
-def per_sample(values: "Tensor", samples: int) -> "Tensor":
-    if values.shape == (samples,):
-        return values
-    if values.ndim == 0 or len(values) % samples:
-        raise ValueError(
-            f"it must give a value for each sample (reduction='none'), and gave shape {tuple(values.shape)}"
-        )
-    return values.reshape(samples, -1).mean(1)
-
-
-def own_metric(metric: Score, outputs: Any, targets: "Tensor", shares: Any = None) -> float:
-    """The user's metric of a whole split, or the weighted mean of its values for each sample."""
+def own_metric(metric: Score, outputs: Any, targets: "Tensor", shares: Any = None, ignored: int = PADDING) -> float:
+    """The user's metric of a whole split, or the weighted mean of its values for each sample or each real label."""
     import torch
 
-    values = torch.as_tensor(metric(outputs, targets), dtype=torch.float64)
-    return values.item() if values.numel() == 1 else float(np.average(per_sample(values, len(targets)), weights=shares))
-
-
-def _classes_last(outputs: "Tensor", targets: "Tensor") -> "Tensor":
-    """Sequences may come as (samples, positions, classes) or, as torch's losses take them, with classes second."""
-    if outputs.ndim == 2 and targets.ndim == 1:
-        return outputs
-    if outputs.shape[:-1] != targets.shape and (outputs.shape[0], *outputs.shape[2:]) == targets.shape:
-        outputs = outputs.movedim(1, -1) if outputs.ndim > 1 else outputs
-    return outputs.reshape(targets.numel(), -1)
-
-
-def _cross_entropy(outputs: "Tensor", targets: "Tensor") -> "Tensor":
-    import torch
-
-    functional, logits, labels = torch.nn.functional, _classes_last(outputs, targets), targets.flatten()
-    if logits.shape[1] == 1:
-        return functional.binary_cross_entropy_with_logits(logits[:, 0], labels.to(logits.dtype), reduction="none")
-    return functional.cross_entropy(logits, labels, reduction="none")
-
-
-def _squared_error(outputs: "Tensor", targets: "Tensor") -> "Tensor":
-    return (outputs.reshape(targets.shape) - targets).square()
-
-
-def correct(outputs: "Tensor", targets: "Tensor") -> "Tensor":
-    """Each sample's accuracy. A single output is the log-odds of class 1."""
-    logits = _classes_last(outputs, targets)
-    guesses = logits[:, 0] > 0 if logits.shape[1] == 1 else logits.argmax(1)
-    return per_sample((guesses == targets.reshape(-1)).to(logits.dtype), len(targets))
+    values, samples = torch.as_tensor(metric(outputs, targets), dtype=torch.float64), len(targets)
+    if values.numel() == 1:
+        return values.item()
+    if targets.is_floating_point() or (real := is_real(targets, ignored).reshape(samples, -1)).all():
+        return float(np.average(per_sample(values, samples), weights=shares))
+    if values.numel() != targets.numel():
+        values, real = per_sample(values, samples), real.any(1, keepdim=True)
+    weights = (real.numpy() * (1.0 if shares is None else shares[:, None]))[real]
+    return float(values.reshape(real.shape)[real].numpy() @ weights / weights.sum()) if len(weights) else np.nan

@@ -16,6 +16,7 @@ from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.models import UserModel
 from fedsim_des.problems.objective import Objective
+from fedsim_des.problems.padding import PADDING
 from fedsim_des.problems.partitions import Iid, Natural, Partition
 from fedsim_des.problems.sources import DataSource
 from fedsim_des.problems.sources.base import Generated, Stored
@@ -58,7 +59,17 @@ class Problem(Objective):
     def instance(self, clients: int, seed: int) -> Instance:
         """This seed's data, dealt to `clients` clients."""
         require_memory(clients * 64, f"{clients:,} clients", "Lower 'clients'", ("clients",))
-        data = self._dataset(clients, seed)
+        instance = self._instance(self._dataset(clients, seed, PADDING), clients, seed)
+        # A loss shows its `ignore_index` only when it runs, which takes data.
+        if (ignored := self.ignored_label(instance)) != PADDING:
+            instance = self._instance(self._dataset(clients, seed, ignored), clients, seed)
+        return instance
+
+    @property
+    def pools_rows(self) -> bool:
+        return self.weights == "samples"
+
+    def _instance(self, data: Dataset, clients: int, seed: int) -> Instance:
         partition = self.partition or (Iid() if data.client_names is None else Natural())
         members = (
             partition.members(data, clients, stream(seed, "partition")) if isinstance(partition, Natural) else None
@@ -104,9 +115,9 @@ class Problem(Objective):
         unrounded = isinstance(self.data, Stored) and self.data.standardize
         return Needs(self.dtype, task, isinstance(self.model, UserModel), images, unrounded)  # type: ignore[arg-type]
 
-    def _dataset(self, clients: int, seed: int) -> Dataset:
+    def _dataset(self, clients: int, seed: int, ignored: int) -> Dataset:
         if isinstance(self.data, Stored) and (source := self.data.for_run(clients, seed)):
-            return source.dataset(self._needs)
+            return source.dataset(self._needs, ignored)
         if not isinstance(self.data, Generated):
             raise InputError("a class of data source must extend Stored or Generated", ("problem", "data"))
         training = 1 - sum(self._fractions.values())

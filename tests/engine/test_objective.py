@@ -80,7 +80,7 @@ def test_a_given_module_is_every_seeds_start_and_is_left_alone(kit):
         ({"model": lambda: nn.Linear(5, 2)}, {}, "model", "needs 3 outputs"),
         ({"model": lambda: 3}, {}, "model", "must return an nn.Module"),
         ({"model": nn.ReLU}, {}, "model", "no trainable parameters"),
-        ({"loss": lambda z, y: functional.cross_entropy(z, y)}, {}, "loss", "a value for each sample"),
+        ({"loss": lambda z, y: z[0]}, {}, "loss", "a value for each sample"),
         ({"metrics": {"odd": lambda z: z}}, {}, "metrics", "metric odd fails"),
         ({"metrics": {"odd": lambda z, y: z[0]}}, {}, "metrics", "a value for each sample"),
     ],

@@ -14,9 +14,11 @@ from fedsim_des.core.files import COMPRESSIONS, Loaded, load_once, stamps
 from fedsim_des.core.options import Component, Count
 from fedsim_des.problems.dataset import Dataset, Needs, Raw
 from fedsim_des.problems.encode import encode
+from fedsim_des.problems.padding import PADDING, with_padding
 
 CACHED_SETS = 2
-_cache: dict[Hashable, Dataset] = {}
+_cache: dict[Hashable, dict[int | None, Dataset]] = {}
+"""Each set as it was encoded, and under each label of padding."""
 
 
 class DataSource(Component, family="data"):
@@ -124,17 +126,20 @@ class Stored(DataSource):
             copy._carried = self._carried or load_once(self._identity(), self.read)
         return copy
 
-    def dataset(self, needs: Needs) -> Dataset:
+    def dataset(self, needs: Needs, ignored: int = PADDING) -> Dataset:
         """The data as a model with these needs takes it. The arrays are shared: do not write to them."""
         needs = replace(needs, task=self.task or needs.task)
         with self.located_errors():
             key = (self._carried or self._cache_key(), needs, self.classes, self.shape)
-            if not (data := _cache.pop(key, None)):
+            if not (forms := _cache.pop(key, None)):
                 while len(_cache) >= CACHED_SETS:
                     del _cache[next(iter(_cache))]
                 data = encode(self._carried.content if self._carried else self.read(), needs, self.classes, self.shape)
-            _cache[key] = data
-        return data
+                forms = {None: data}
+            _cache[key] = forms
+            if ignored not in forms:
+                forms[ignored] = with_padding(forms[None], ignored)
+        return forms[ignored]
 
     def _identity(self) -> Hashable:
         """Changes whenever `read` could give something else."""
