@@ -16,6 +16,7 @@ class Sweep:
     def __init__(self, instance: Instance, name: str, path: Path) -> None:
         self.split: Split = getattr(instance, name)
         self.criterion, rows = path.criterion, self.split.rows
+        self.masses = self.criterion.masses(self.split.y)
         self.equal = name != "train"
         self.pooled = self.equal or path.objective.pools_rows
         self.offsets = np.array([0, len(rows)]) if self.equal else instance.offsets
@@ -38,7 +39,7 @@ class Sweep:
     def loss(self) -> "Mean":
         """The loss as torch gives it on the split."""
         if not self.criterion.adds_samples:
-            return self._mean(self.criterion.masses(self.split.y))
+            return self._mean(self.masses)
         return Mean(self, self.shares * len(self.own) * self._real) if self.pooled else self.objective
 
     @cached_property
@@ -47,8 +48,9 @@ class Sweep:
         if self.criterion.adds_samples:
             sizes = np.diff(self.offsets)
             return Mean(self, self.shares * sizes.repeat(sizes) * self._real)
-        masses = self.criterion.masses(self.split.y)
-        return self.loss if masses is None else Mean(self, self._by_client(masses[self.split.rows]) * self._real)
+        if self.masses is None:
+            return self.loss
+        return Mean(self, self._by_client(self.masses[self.split.rows]) * self._real)
 
     @cached_property
     def accuracy(self) -> "Mean":

@@ -50,14 +50,15 @@ class Criterion:
     def __init__(self, task: Task) -> None:
         self.classifies = task == "classification"
         self._loss: Score = cross_entropy if self.classifies else squared_error
-        self._masks = False
-        """Whether padding must be kept from the loss, which does not know it."""
+        self._knows_padding = False
+        self._met_padding = False
+        """Masking takes time and changes nothing on other data, so it starts when `masses` has met some padding."""
         self._known: dict[tuple[int, bool], tuple[NDArray, NDArray | None]] = {}
 
     def __call__(self, outputs: Any, targets: "Tensor") -> "Tensor":
-        """Each sample's value."""
+        """Each sample's value. `masses` must have seen the data."""
         samples = len(targets)
-        if not self._masks:
+        if self._knows_padding or not self._met_padding:
             values = self._loss(outputs, targets)
             return values.reshape(1).expand(samples) if self.whole else per_sample(values, samples, self.adds_positions)
         real = is_real(targets, self.ignored)
@@ -67,7 +68,9 @@ class Criterion:
         real = real.reshape(samples, -1).any(1)
         if not self.whole:
             return per_sample(self._loss(outputs, targets), samples, self.adds_positions).where(real, 0)
-        return self._loss(outputs, targets).reshape(1) * real if real.any() else real.float().requires_grad_()
+        if real.any():
+            return self._loss(outputs, targets).reshape(1) * real
+        return _first(outputs).flatten()[:0].sum().expand(samples)
 
     def masses(self, y: NDArray) -> NDArray | None:
         """The mass of each row of a data set, or None if all are 1."""
@@ -85,6 +88,7 @@ class Criterion:
 
     def _masses(self, y: NDArray) -> NDArray:
         real = is_real(y, self.ignored)
+        self._met_padding |= not real.all()
         parts = (real if self.class_weights is None else self.class_weights[y * real] * real).reshape(len(y), -1)
         return parts.mean(1) if self.positional and not self.adds_positions else parts.any(1).astype(np.float64)
 
@@ -96,20 +100,16 @@ class Criterion:
 
     def adopt(self, loss: Any, outputs: Any, targets: "Tensor", on_host: bool = True) -> None:
         """Learn the form of the loss, or of the default one, from a batch on which the model has run."""
-        self._masks = self.classifies
-        if loss is None:
-            # Torch's cross-entropy knows padding; its binary form does not.
-            self._masks = self.classifies and outputs.numel() == targets.numel()
+        self.ignored = ignore_index(loss, outputs, targets) if loss else PADDING
+        self._met_padding = self.classifies and not is_real(targets, self.ignored).all()
+        if loss is None:  # Torch's cross-entropy knows padding; its binary form does not.
+            self._knows_padding = outputs.numel() > targets.numel()
             return
         from fedsim_des.problems.torch_losses import adjusted, is_torchs
 
         loss = loss() if isinstance(loss, type) else loss
-        self.ignored = ignore_index(loss, outputs, targets)
-        if self.classifies and is_torchs(loss):
-            real = is_real(targets, self.ignored)
-            given = targets if real.all() else targets.where(real, max(self.ignored, 0))
-        else:
-            given = targets
+        # Torch's losses of values cannot take padding, so they are tried without it.
+        given = targets.where(targets != PADDING, 0) if self.classifies and is_torchs(loss) else targets
         written, calls = _watch(loss, outputs, given)
         check_broadcast(written, outputs, targets)
         as_written = partial(adjusted, loss, True)
@@ -131,7 +131,7 @@ class Criterion:
         """Find values and masses that give a loss that reduces, if there are any."""
         from torch.utils._pytree import tree_map
 
-        from fedsim_des.problems.torch_losses import adjusted, is_torchs
+        from fedsim_des.problems.torch_losses import adjusted
 
         for unreduced, reduction, weights in _unreduced(loss, calls, written, targets):
             self.class_weights = weights
@@ -148,8 +148,6 @@ class Criterion:
                         break
                 else:
                     return True
-                if calls and is_torchs(loss) and calls[0].options.get("weight") is None:
-                    return True  # It differs only by the padding that was kept from it.
         return False
 
     def _read_outputs(self, calls: "list[Call]", outputs: Any, targets: "Tensor") -> None:

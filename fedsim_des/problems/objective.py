@@ -147,6 +147,13 @@ class Objective(Options):
                 criterion.adopt(self.loss, *self._trial(instance), on_host)
         return criterion
 
+    def sample_losses(self, task: Any) -> Score:
+        """Each sample's loss, or the batch's, without regard to padding."""
+        from fedsim_des.problems.torch_losses import adjusted
+
+        loss = self.loss() if isinstance(self.loss, type) else self.loss
+        return (lambda outputs, targets: adjusted(loss, True, outputs, targets)) if loss else Criterion(task)
+
     def ignored_label(self, instance: Instance) -> int:
         """The loss's `ignore_index`."""
         if self.loss and instance.task == "classification":
@@ -168,6 +175,13 @@ class Objective(Options):
                 if getattr(self, key) != getattr(Objective.model_validate({}), key):
                     raise InputError(f"quadratic data defines its own model and loss: remove '{key}'", ("problem", key))
             return
+        first = instance.class_names[0] if instance.class_names else 0
+        if instance.train.y.ndim > 1 and instance.train.x.dtype.kind != "f" and isinstance(first, int) and first < 0:
+            raise InputError(
+                f"some tokens are labelled {first}. If that is padding, label it {PADDING} or make it the loss's "
+                "`ignore_index`; if it is a class, number the classes from 0",
+                ("problem", "data"),
+            )
         name = f"model {self.model.kind or cast(UserModel, self.model).reference}"
         _attempt(f"{name} does not fit the data", ("model",), self._check_model, instance)
         if isinstance(self.model, UserModel) or self.loss or self.metrics:

@@ -32,10 +32,10 @@ def with_padding(data: Dataset, ignored: int) -> Dataset:
     if classes[0] >= 0 and (ignored >= 0 or data.train.y.ndim > 1 or data.train.x.dtype.kind != "f"):
         # Tokens keep their numbers, and so must classes among which the loss names one. Padding may be the last token.
         names = range(int(classes[-1]) + 1 + int(ignored == classes[-1] + 1))
+    elif ignored >= 0:
+        raise InputError(f"the loss ignores the label {ignored}, so classes must count from 0, and one is {classes[0]}")
     else:
         names = classes.tolist()
-        real = is_real(labels, ignored)
-        labels[real] = np.arange(len(classes))
-        labels[~real & (labels >= 0)] = PADDING
+        labels[is_real(labels, ignored)] = np.arange(len(classes))
     train, test = (part and replace(part, y=labels[part.y]) for part in (data.train, data.test))
     return replace(data, train=train or data.train, test=test, outputs=len(names), class_names=names)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from fedsim_des.core.errors import InputError, InputWarning
@@ -18,6 +17,7 @@ from fedsim_des.problems.models import UserModel
 from fedsim_des.problems.objective import Objective
 from fedsim_des.problems.padding import PADDING
 from fedsim_des.problems.partitions import Iid, Natural, Partition
+from fedsim_des.problems.scaling import standardized
 from fedsim_des.problems.sources import DataSource
 from fedsim_des.problems.sources.base import Generated, Stored
 
@@ -83,8 +83,9 @@ class Problem(Objective):
         sizes = np.bincount(owners, minlength=clients)
         weights = sizes if self.weights == "samples" else sizes > 0
         splits = {name: Split(part.x, part.y, index) for name, (part, index) in chosen.items() if len(index)}
+        moments = None
         if isinstance(self.data, Stored) and self.data.standardize:
-            splits = _standardized(splits, self.dtype)
+            splits, moments = standardized(splits, self.dtype)
         instance = Instance(
             train=replace(splits["train"], rows=rows[np.argsort(owners, kind="stable")]),
             offsets=np.concatenate([[0], np.cumsum(sizes)]),
@@ -96,6 +97,8 @@ class Problem(Objective):
             class_names=data.class_names,
             feature_names=data.feature_names,
             client_names=None if members is None or not data.client_names else [data.client_names[i] for i in members],
+            moments=moments,
+            origin=data.origin(members),
         )
         if not sizes.all():
             # No count in the text, so that a study of many seeds says it once.
@@ -159,19 +162,3 @@ class Problem(Objective):
             message = "no test row belongs to a client that trains; set 'test_clients: all' to test on the others"
             raise InputError(message, ("problem", "data"))
         return kept
-
-
-def _standardized(splits: dict[str, Split], dtype: str) -> dict[str, Split]:
-    train = splits["train"]
-    if train.x.dtype.kind != "f":
-        raise InputError("tokens cannot be standardized", ("problem", "data", "standardize"))
-    axes = (0, 2, 3) if train.x.ndim == 4 else tuple(range(train.x.ndim - 1))
-    seen = train.x[train.rows]
-    mean, deviation = (moment(seen, axes, np.float64, keepdims=True) for moment in (np.mean, np.std))
-    deviation = np.where(np.ptp(seen, axes, keepdims=True) == 0, 1, deviation)
-    scaled: dict[int, NDArray] = {}
-    for split in splits.values():
-        if id(split.x) not in scaled:
-            scaled[id(split.x)] = x = np.subtract(split.x, mean, out=np.empty_like(split.x, dtype), casting="same_kind")
-            x /= deviation
-    return {name: replace(split, x=scaled[id(split.x)]) for name, split in splits.items()}
