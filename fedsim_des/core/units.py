@@ -20,6 +20,7 @@ kilo- = 1e3 = k- = K-
 mega- = 1e6 = M-
 giga- = 1e9 = G-
 tera- = 1e12 = T-
+peta- = 1e15 = P-
 kibi- = 2**10 = Ki-
 mebi- = 2**20 = Mi-
 gibi- = 2**30 = Gi-
@@ -33,8 +34,7 @@ day = 24 * hour = d
 week = 7 * day
 byte = [data] = B
 bit = byte / 8 = b
-bps = bit / second
-Bps = byte / second
+FLOP = [arithmetic]
 joule = [energy] = J
 millijoule = 1e-3 * joule = mJ
 watt = joule / second = W
@@ -52,6 +52,7 @@ _EXAMPLES = {
     "s/sample": "a time per sample such as 3ms/sample",
     "B": "a size such as 4MB",
     "B/s": "a rate such as 20Mbit/s",
+    "FLOP/s": "a rate of arithmetic such as 20GFLOP/s",
     "J": "an energy such as 5kJ",
     "W": "a power such as 2W",
     "1/B": "a price such as 0.09/GB",
@@ -59,7 +60,15 @@ _EXAMPLES = {
     "round": "a number of rounds",
     "cost": "a cost such as '50 cost'",
 }
-_NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*(?:\s*/\s*[^\W\d]+)?)\s*")
+_NUMBER_AND_UNIT = re.compile(
+    r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*(?:(?:\s*/\s*|\s+per\s+)[^\W\d]+)?)\s*"
+)
+_TYPED = re.compile(
+    r"(?:(?P<prefix>[kmgtp])(?:ilo|ega|iga|era|eta)?(?P<binary>i)?)?(?P<what>bit|byte|b|flop)"
+    r"(?P<rate>ps|s?/(?:s|secs?|seconds?)|(?<=flop)s)?(?:(?<=bit)s|(?<=byte)s)?",
+    re.IGNORECASE,
+)
+"""Amounts and rates of data and of arithmetic, in any case. No prefix below kilo makes sense for them."""
 
 
 class Quantity(float):
@@ -114,8 +123,23 @@ def _registry() -> "pint.UnitRegistry":
     return registry
 
 
+def _standard(symbol: str, unit: str) -> str:
+    """The usual spelling of a symbol as people type it: `mbps` is `Mbit/s`, and so is `100Mbit` for a link."""
+    symbol = re.sub(r"\s*/\s*|\s+per\s+", "/", symbol)
+    if not (typed := _TYPED.fullmatch(symbol)):
+        return symbol
+    prefix, what, rate = typed["prefix"] or "", typed["what"], typed["rate"]
+    if what == "b" and prefix in ("m", "g", "t") and rate != "ps" and unit in ("B", "B/s"):
+        bits, octets = (f"{prefix.upper()}{name}{'/s' * bool(rate)}" for name in ("bit", "B"))
+        raise ValueError(f"'{symbol}' could mean bits or bytes: write {bits} or {octets}")
+    name = {"flop": "FLOP", "bit": "bit", "byte": "B"}.get(what.lower()) or ("bit" if rate == "PS" else what)
+    per_second = rate or (what.lower() == "bit" and unit == "B/s")
+    return prefix.upper() + "i" * bool(typed["binary"]) + name + "/s" * bool(per_second)
+
+
 @cache
 def _factor(symbol: str, unit: str) -> float:
+    symbol = _standard(symbol, unit)
     if symbol == unit:
         return 1.0
     import pint

@@ -4,13 +4,14 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS, ticks
-from fedsim_des.core.work import Descend, Gradient, Work
+from fedsim_des.core.work import Descend, Gradient, Loss, Work
 from fedsim_des.federation.budget import ROUNDING, Tariff, Totals
 from fedsim_des.federation.ledger import Ledger, Rows
 from fedsim_des.federation.records import Reply, RunEnded, Strategy
@@ -53,6 +54,7 @@ class Exchange:
         self._tariff = Tariff(setting.costs, seed)
         self._horizon = None if setting.stop.time is None else ticks(setting.stop.time)
         self._metered = not self.budgets.keys().isdisjoint({"energy", "money", "bytes"})
+        self._rows_unknown = not setting.has_data and any(part.group.times_samples for part in world.fleet.parts)
 
     def send(
         self,
@@ -70,17 +72,20 @@ class Exchange:
         if self._metered or (self._horizon is not None and now >= self._horizon):
             self.check_budgets(self.totals(), ignore="cost")
         works = [work(client) for client in clients] if callable(work) else [work] * len(clients)
-        passes = [each.passes(count) for each, count in zip(works, rows, strict=True)]
-        vectors_down, vectors_up = _vectors(works[0])
-        size_down = payload * (vectors_down if down is None else down)
-        size_up = payload * (vectors_up if up is None else up)
+        passes = [each.passes(held) for each, held in zip(works, rows, strict=True)]
+        if self._rows_unknown:
+            self._check_sizes_known(clients, works, rows)
+        if callable(work):
+            sizes = [_sizes(each, payload, down, up) for each in works]
+        else:
+            sizes = [_sizes(work, payload, down, up)] * len(clients)
         first = books.ledger.jobs
         contact = books.ledger.open(
             self._tariff, self.setting.stop.cost, strategy, books.round + 1, now, [steps for steps, _ in passes]
         )
         jobs = [
-            Job(id, client, steps, samples, size_down, size_up, finish_by)
-            for id, (client, (steps, samples)) in enumerate(zip(clients, passes, strict=True), first)
+            Job(id, client, steps, samples, size_down, size_up, finish_by, forward)
+            for id, client, (steps, samples), (size_down, size_up, forward) in zip(count(first), clients, passes, sizes)
         ]
         replies = [Reply(job.client, each, job, contact, buffers) for job, each in zip(jobs, works, strict=True)]
         books.flight.update(enumerate(replies, first))
@@ -197,6 +202,15 @@ class Exchange:
         if books.idle_rounds >= PATIENCE + self.setting.clients:
             raise RunEnded("stalled", f"{PATIENCE:,} rounds in a row spent no {' or '.join(self.budgets)}")
 
+    def _check_sizes_known(self, clients: list[int], works: list[Work], rows: list[int]) -> None:
+        """Without data `rows` is a stand-in, so no job's time may depend on it."""
+        for client, work, held in zip(clients, works, rows, strict=True):
+            if work.passes(held) != work.passes(2 * held) and self.world.fleet.part_of(client).group.times_samples:
+                raise InputError(
+                    "compute time is per sample, and this method's jobs read all of a client's rows: "
+                    "give a `problem` to set their number, or a `compute` per step or per job"
+                )
+
     def _discard(self, reply: Reply) -> None:
         reply.outcome = "dropped" if reply.job.fate == "dropped" else "late"
         self.books.settled.append(reply)
@@ -206,6 +220,13 @@ class Exchange:
         books.settled.sort(key=lambda reply: (reply.contact.id, reply.client))
         books.ledger.write_jobs(books.settled, self.rows)
         books.settled = []
+
+
+def _sizes(work: Work, payload: float, down: float | None, up: float | None) -> tuple[float, float, bool]:
+    """A job's bytes down and up, and whether it is forward passes alone."""
+    vectors_down, vectors_up = _vectors(work)
+    size_down = payload * (vectors_down if down is None else down)
+    return size_down, payload * (vectors_up if up is None else up), isinstance(work, Loss)
 
 
 def _vectors(work: Work) -> tuple[int, int]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedsim_des.algorithms.algorithm import Algorithm
-from fedsim_des.algorithms.local import ClientOptions
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import preload
 from fedsim_des.core.options import plain
@@ -19,7 +18,6 @@ from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.secants import SECANTS
 from fedsim_des.world.fleet import Fleet
-from fedsim_des.world.values import unit
 
 LIGHT_MODEL = 25_000
 """Up to this many parameters, a call's overhead outweighs its arithmetic, so several seeds train together."""
@@ -71,9 +69,6 @@ class Setup:
         if self.setting.timing_only and method.reads_numbers():
             described = " with sampler ".join(filter(None, itertools.islice(method.describe().values(), 2)))
             raise InputError(f"{described} makes choices that depend on training, so it cannot run timing-only")
-        whole = not isinstance(method, ClientOptions) or getattr(method, "batch_size", "full") == "full"
-        if scenario.problem is None and any(unit(group.compute) == "s/sample" for group in scenario.fleet) and whole:
-            raise InputError("with compute time per sample, this method's jobs need a `problem` to set their size")
         priced = scenario.costs is not None or scenario.stop.cost is not None
         if priced and method.contacts_everyone() and self.setting.costs.capacity is None:
             raise InputError(

@@ -70,6 +70,8 @@ class Devices:
             compute *= job.steps
         elif self._compute_unit == "s/sample":
             compute *= job.samples
+        elif not job.steps:
+            compute = 0.0
         if (slow := self._stragglers) and uniform(fold(self._straggler_key, job.client), job.number) < slow.probability:
             compute *= slow.slowdown
         work = [

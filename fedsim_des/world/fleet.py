@@ -121,6 +121,9 @@ class Fleet:
     def _mention(self, *values: object) -> None:
         self.notes += [note for value in values if isinstance(value, Source) for note in value.notes()]
 
+    def part_of(self, client: int) -> Part:
+        return next(part for part in self.parts if client < part.first + part.count)
+
     def columns(self) -> dict[str, np.ndarray]:
         """Each client's group and typical values, in seconds, bytes and watts; NaN where a group has no such value."""
         names = np.array([part.name for part in self.parts], object)
@@ -161,7 +164,7 @@ class Fleet:
         for part, typical in zip(self.parts, self._typical, strict=True):
             own = slice(part.first, part.first + part.count)
             steps, samples, down, up, payload = (np.broadcast_to(each, self.clients)[own] for each in job)
-            units = {"s/step": steps, "s/sample": samples}.get(unit(part.group.compute), 1)
+            units = {"s/step": steps, "s/sample": samples}.get(unit(part.group.compute), steps > 0)
             slow = part.group.stragglers
             stretch = 1 + slow.probability * (slow.slowdown - 1) if slow else 1
             phases = {"compute": _ratio(typical["compute"] * units * stretch, typical["speed"])}

@@ -158,6 +158,11 @@ class Group(Options):
         own = {(key,): getattr(self, key) for key in ("compute", "download", "upload", "latency", "speed")}
         return own | {(block, key): value for block in ("power", "price") for key, value in getattr(self, block) or ()}
 
+    @property
+    def times_samples(self) -> bool:
+        """Whether a job's compute time depends on how many samples it reads."""
+        return unit(self.compute) == "s/sample"
+
     def reads_traces(self) -> bool:
         values = [self.availability, *self.values().values()]
         return any(isinstance(value, Reader) or isinstance(getattr(value, "base", None), Reader) for value in values)

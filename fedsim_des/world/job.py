@@ -21,6 +21,8 @@ class Job:
     """Bytes to move."""
     finish_by: int | None = None
     """For partial work: the client does only the whole steps that it expects to deliver by then, and at least one."""
+    forward: bool = False
+    """Whether its steps are forward passes alone."""
 
     number: int = 0
     """How many jobs this client had before; it keys the job's random draws."""
