@@ -7,8 +7,12 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from fedsim_des.analysis.comparison import comparisons
 from fedsim_des.analysis.folder import Folder
-from fedsim_des.analysis.wording import Table, comparisons, study_notes
+from fedsim_des.analysis.notes import run_notes, study_notes
+from fedsim_des.analysis.tables import main_table, setup_table, tuning_table
+from fedsim_des.analysis.verdict import verdict
+from fedsim_des.analysis.wording import Table
 
 _LEAST_NAME = 14
 
@@ -20,13 +24,15 @@ def print_summary(results: Folder, console: Console) -> None:
         console.print()
         if comparison.name:
             console.print(Text(comparison.name, "bold underline"))
-        if (setup := comparison.setup()) != last_setup:
+        if (setup := setup_table(comparison)) != last_setup:
             _print_table(setup, console)
         last_setup = setup
-        _print_table(comparison.table(), console)
-        headline, *details = comparison.verdict()
+        if tuning := tuning_table(comparison):
+            _print_table(tuning, console)
+        _print_table(main_table(comparison), console)
+        headline, *details = verdict(comparison)
         console.print(Text(" ").join([Text(headline, "bold"), *map(Text, details)]))
-        _print_notes(comparison.notes(), console)
+        _print_notes(run_notes(comparison), console)
     _print_notes(study_notes(results), console)
 
 

@@ -6,22 +6,12 @@ from pathlib import Path
 
 from matplotlib import rc_context
 
+from fedsim_des.analysis.comparison import Comparison, comparisons
+from fedsim_des.analysis.latex import latex_table
 from fedsim_des.analysis.results import Results
 from fedsim_des.analysis.sections import SECTIONS, Picture, overview
-from fedsim_des.analysis.wording import Comparison, comparisons
+from fedsim_des.analysis.tables import main_table
 from fedsim_des.core.errors import InputError
-
-_LATEX = str.maketrans(
-    {
-        **{character: "\\" + character for character in "&%$#_{}"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-    }
-)
 
 
 def export(results: Results, folder: str | Path) -> list[Path]:
@@ -40,7 +30,7 @@ def export(results: Results, folder: str | Path) -> list[Path]:
         rows.insert(0, "point", results.points_of(rows))
     files = [folder / "summary.csv", folder / "summary.tex"]
     rows.astype(object).map(_spreadsheet_text).to_csv(files[0], index=False, lineterminator="\r\n")
-    files[1].write_text("\n".join(map(_latex_table, compared)), encoding="utf-8")
+    files[1].write_text("\n".join(latex_table(main_table(each), each.name) for each in compared), encoding="ascii")
     for name, picture in _pictures(results, compared):
         files.append(folder / (re.sub(r"[^\w-]", "_", name) + ".pdf"))
         # Publishers refuse the default Type 3 fonts.
@@ -63,23 +53,3 @@ def _pictures(results: Results, compared: list[Comparison]) -> Iterator[tuple[st
 def _spreadsheet_text(cell: object) -> object:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-def _latex_table(comparison: Comparison) -> str:
-    table = comparison.table()
-    # The braces keep a name that starts with [ or * from being read as an option of the line break before it.
-    header, *rows = (
-        " & ".join(["{" + name.translate(_LATEX) + "}", *(cell.translate(_LATEX) for cell in cells)]) + r" \\"
-        for name, *cells in [table.header, *table.rows]
-    )
-    caption = f"{comparison.name}. {table.caption}" if comparison.name else table.caption
-    lines = [
-        r"\begin{table}% needs \usepackage{booktabs}",
-        r"\centering\small",
-        r"\caption{" + caption.translate(_LATEX) + "}",
-        r"\begin{tabular}{l" + "r" * (len(table.header) - 1) + "}",
-        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"

@@ -13,9 +13,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
+from fedsim_des.analysis.comparison import loses_target
 from fedsim_des.analysis.folder import Point
+from fedsim_des.analysis.pace import unlike_rounds
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
-from fedsim_des.analysis.summary import summary
+from fedsim_des.analysis.summary import compared_amounts, summary
 from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
 from fedsim_des.analysis.wording import plain, point_name
 from fedsim_des.core.errors import InputError, unknown
@@ -42,13 +44,17 @@ class Plots:
         index = self._results.point_index(point)
         rows = self._results.rows_at(self._results.curves(metric, x), index).replace([np.inf, -np.inf], np.nan)
         figure, axes = _figure(3)
-        lines, shade = {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
+        lines, marks, shade = {}, {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
         for method, own in rows.groupby("method", sort=False):
             style = self._style(method)
+            label = method if own[metric].notna().iloc[-1] else f"{method} (failed)"
             # Without the repeats of a held value, the line joins evaluations instead of forming stairs.
             own = own[own[metric].ne(own[metric].shift()) | (own[x] == own[x].max())]
-            label = method if own[metric].notna().iloc[-1] else f"{method} (failed)"
-            (lines[label],) = axes.plot(own[x], own[metric], linewidth=1.5, **style)
+            (lines[label],) = axes.plot(own[x], own[metric].where(own["measured"]), linewidth=1.5, **style)
+            if not own["measured"].all():
+                guess: dict[str, Any] = {"linewidth": 1, "linestyle": (0, (1, 2))}
+                axes.plot(own[x], own[metric], color=style["color"], **guess)
+                marks["not evaluated"] = Line2D([], [], color="#777", **guess)
             axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
         shown = rows[metric].dropna().tolist()
         if (target := own_target(self._results, index)) and target.metric == metric:
@@ -60,40 +66,51 @@ class Plots:
             _fit_falling(axes, shown, start=rows.loc[rows[x] == 0, metric].max())
         # Methods that end far apart need a logarithmic axis, but not one that ended by diverging.
         ends = rows[rows[x] > 0].groupby("method").tail(1).dropna(subset=metric)[x]
-        if ends.max() > 20 * ends.min():
-            _log_if_wide(axes, "x", [ends.min() / 50, ends.max()])
-            axes.set_xlim(ends.min() / 50, ends.max())
+        # So does training that is mostly over in a sliver of the budget.
+        soonest = np.fmin(ends.min(), 2 * _mostly_trained(rows, metric, x, higher_is_better(self._results, metric)))
+        if ends.max() > 20 * soonest:
+            start = max(soonest / 50, rows.loc[rows[x] > 0, x].min())
+            _log_if_wide(axes, "x", [start, ends.max()])
+            axes.set_xlim(start, ends.max())
         axes.set(xlabel=_axis_name(x), ylabel=_label(metric), xmargin=0)
-        _legend(figure, lines)
+        _legend(figure, lines | marks)
         return figure
 
     def comparison(self, measure: str = "time", target: Wanted = None, point: Point = None) -> Figure:
         """Each method's amount to the target, with its 95% interval and a mark for every seed."""
-        runs = self._results.rows_at(self._results.to_target(target), point)
+        runs = self._results.rows_at(compared_amounts(self._results, target), point).query("not left_out")
         rows, column = self._estimates(measure, target)
-        rows = self._results.rows_at(rows, point).sort_values([column, "missed"], kind="stable")
+        rows = self._results.rows_at(rows, point).assign(loses=loses_target)
+        rows = rows.sort_values(["loses", column, "missed"], kind="stable")
         figure, axes = _rows_figure(rows["method"])
-        marks = {}
+        marks, drawn = {}, [*runs[measure].dropna(), *_drawn_limits(rows, column)]
         for y, row in enumerate(rows.to_dict("records")):
             colour, own = self._style(row["method"])["color"], runs[runs["method"] == row["method"]]
-            for name, marker, seeds in (("a seed", "|", own["reached"]), ("missed: needs more", ">", ~own["reached"])):
+            kinds = {
+                "a seed": ("|", own["reached"] & ~own["lost"]),
+                "lost it again": ("x", own["lost"]),
+                "missed: needs more": (">", ~own["reached"]),
+            }
+            for name, (marker, seeds) in kinds.items():
                 if seeds.any():
                     at = own.loc[seeds, measure]
                     (marks[name],) = axes.plot(at, np.full(len(at), y + 0.25), marker, color="#777", markersize=4)
             if np.isfinite(row[column]):
-                axes.plot([row[f"{column}_low"], row[f"{column}_high"]], [y, y], color=colour, linewidth=2)
+                limits = np.minimum([row[f"{column}_low"], row[f"{column}_high"]], max(drawn))
+                axes.plot(limits, [y, y], color=colour, linewidth=2)
                 axes.plot(row[column], y, "o", color=colour)
-        _log_if_wide(axes, "x", [*runs[measure].dropna(), *_drawn_limits(rows, column)])
+        _log_if_wide(axes, "x", drawn)
         axes.set_xlabel(f"{_axis_name(measure)} to target")
         _legend(figure, marks)
         return figure
 
     def sweep(self, measure: str = "time", target: Wanted = None) -> Figure:
-        """Each method's amount to the target, or for a round if there is none, across the sweep points."""
+        """Each method's amount to the target, or for a round or a reply if there is none, across the sweep points."""
         results = self._results
         rows, column = self._estimates(measure, target)
         bounds = rows[f"{column}_at_least"].where(rows[column] == np.inf)
         missed = rows["missed" if "missed" in rows else "failed"] > 0
+        loses = loses_target(rows) if "lost" in rows else missed & False
         rows = rows.replace(np.inf, np.nan)
         figure, axes = _figure(3)
         lines, marks, count = {}, {}, len(results.methods)
@@ -106,6 +123,7 @@ class Plots:
             axes.vlines(at, own[f"{column}_low"], own[f"{column}_high"], color=style["color"], alpha=0.5)
             for name, marker, heights in (
                 ("some seeds missed", "o", own[column].where(missed)),
+                ("lost it again", "X", own[column].where(loses)),
                 ("too many missed: needs more", "^", bounds[own.index]),
             ):
                 if heights.notna().any():
@@ -192,7 +210,9 @@ class Plots:
         return figure
 
     def _estimates(self, measure: str, target: Wanted) -> tuple[pd.DataFrame, str]:
-        suffix = "_to_target" if has_target(self._results, target) else "_per_round"
+        suffix = "_to_target"
+        if not has_target(self._results, target):
+            suffix = "_per_reply" if unlike_rounds(self._results) else "_per_round"
         rows = summary(self._results, target)
         if measure + suffix not in rows:
             raise InputError(unknown("measure", measure, [n.removesuffix(suffix) for n in rows if n.endswith(suffix)]))
@@ -201,6 +221,14 @@ class Plots:
     def _style(self, method: Any) -> dict[str, Any]:
         lap, place = divmod(self._results.methods.index(method), len(_COLOURS))
         return {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)]}
+
+
+def _mostly_trained(curves: pd.DataFrame, metric: str, x: str, rises: bool) -> float:
+    """Where every curve that improves has made nine tenths of its progress; for a loss, on a logarithmic scale."""
+    values = curves[metric] if rises else -np.log(curves[metric]) if curves[metric].min() > 0 else -curves[metric]
+    gains = values - values.groupby(curves["method"]).transform("first")
+    done = (gains > 0) & (gains >= 0.9 * gains.groupby(curves["method"]).transform("max"))
+    return curves[done].groupby("method")[x].min().max()
 
 
 def _drawn_limits(rows: pd.DataFrame, column: str) -> list[float]:

@@ -5,7 +5,7 @@ seeds enter a log-normal likelihood. The intervals are jackknife ones: with noth
 Student's and the paired t interval, and leaving out a seed from both methods at once keeps the pairing.
 """
 
-from math import inf, nan
+from math import inf, isnan, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,29 @@ class Interval(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """An amount for each seed. Where `reached` is false, the truth is known only to be greater."""
+    """An amount for each seed. Where `reached` is false, the truth is known only to be greater.
+
+    An amount that is only bracketed lies between `earliest` and `latest`, which is infinite if it may be a miss.
+    """
 
     amounts: np.ndarray
     reached: np.ndarray
+    earliest: np.ndarray | None = None
+    latest: np.ndarray | None = None
+
+    @property
+    def ends(self) -> tuple["Sample", "Sample"]:
+        """The sample with every seed at the low end of its bracket, and at the high end."""
+        if self.earliest is None or self.latest is None:
+            return self, self
+        sure = np.isfinite(self.latest)
+        early = Sample(self.earliest, self.reached | (self.earliest < self.amounts))
+        return early, Sample(np.where(sure, self.latest, self.amounts), sure)
+
+    @property
+    def bracketed(self) -> bool:
+        early, late = self.ends
+        return bool((early.amounts < late.amounts).any() or (early.reached != late.reached).any())
 
     @property
     def bound_only(self) -> bool:
@@ -37,40 +56,66 @@ class Sample(NamedTuple):
 
 def typical(sample: Sample) -> Interval:
     """The geometric mean. If too many seeds missed, it is infinite and only `low` can say anything."""
+    interval = _typical(sample)
+    if not sample.bracketed:
+        return interval
+    interval = _spanning(interval, *map(_typical, sample.ends))
+    return interval._replace(low=0) if _from_zero(sample) else interval
+
+
+def at_least(sample: Sample) -> float:
+    """What these seeds' own geometric mean is known to reach: each at its earliest, and a miss as it stopped."""
+    early = Sample(sample.ends[0].amounts, np.ones_like(sample.reached))
+    return 0 if _from_zero(sample) else _typical(early).estimate
+
+
+def ratio(above: Sample, below: Sample) -> Interval:
+    """The ratio of two geometric means over the same seeds, in the same order."""
+    interval = _ratio(above, below)
+    if not (above.bracketed or below.bracketed):
+        return interval
+    estimate, low, high = _spanning(interval, *map(_ratio, above.ends, reversed(below.ends)))
+    return Interval(estimate, 0 if _from_zero(above) else low, inf if _from_zero(below) else high)
+
+
+def _spanning(interval: Interval, least: Interval, most: Interval) -> Interval:
+    """`interval`, widened to those at the ends of the brackets. With one seed, that is the bracket alone."""
+    low = 0 if isnan(least.estimate) else np.nanmin([*interval, *least])
+    high = inf if isnan(most.estimate) else np.nanmax([*interval, *most])
+    return Interval(interval.estimate, float(low), float(high))
+
+
+def _from_zero(sample: Sample) -> bool:
+    return bool(((sample.ends[0].amounts == 0) & (sample.amounts > 0)).any())
+
+
+def _typical(sample: Sample) -> Interval:
     if np.isnan(sample.amounts).all():
         return Interval(nan, nan, nan)
     # Fewer than 6 seeds can all lie above the centre by a chance of more than 2.5%, so their missing bounds nothing.
     if not (sample.amounts > 0).any() or (not sample.reached.any() and len(sample.reached) < 6):
         return Interval(inf, 0, inf) if sample.bound_only else Interval(0, 0, 0)
-    interval = _jackknife(_centres(sample, _least_positive(sample.amounts)))
+    interval = _jackknife(_centres(sample))
     return Interval(inf, interval.low, inf) if sample.bound_only else interval
 
 
-def at_least(sample: Sample) -> float:
-    """What these seeds' own geometric mean is known to reach: that of the amounts, as if each miss had just arrived."""
-    return typical(Sample(sample.amounts, np.ones_like(sample.reached))).estimate
-
-
-def ratio(above: Sample, below: Sample) -> Interval:
-    """The ratio of two geometric means over the same seeds, in the same order."""
-    both = np.concatenate([above.amounts, below.amounts])
-    if np.isnan(above.amounts).all() or not (both > 0).any() or (above.bound_only and below.bound_only):
+def _ratio(above: Sample, below: Sample) -> Interval:
+    over, under = (above.amounts > 0).any(), (below.amounts > 0).any()
+    if np.isnan(above.amounts).all() or not (over or under) or (above.bound_only and below.bound_only):
         return Interval(nan, nan, nan)
-    floor = _least_positive(both)
-    interval = _jackknife(_centres(above, floor) - _centres(below, floor))
+    if not (over and under):
+        nothing = below if over else above
+        return Interval(nan, 0, inf) if nothing.bound_only else Interval(*[inf if over else 0] * 3)
+    interval = _jackknife(_centres(above) - _centres(below))
     if above.bound_only:
         return Interval(inf, interval.low, inf)
     return Interval(0, 0, interval.high) if below.bound_only else interval
 
 
-def _least_positive(amounts: np.ndarray) -> float:
-    """What a zero counts as: one seed that starts at the target must not make a geometric mean zero."""
-    return float(amounts[amounts > 0].min())
-
-
-def _centres(sample: Sample, floor: float) -> np.ndarray:
+def _centres(sample: Sample) -> np.ndarray:
     """The mean logarithm from all seeds, then with each fold of seeds left out."""
-    logs = np.log(np.fmax(sample.amounts, floor))
+    # One seed that needed nothing must not make a geometric mean zero.
+    logs = np.log(np.fmax(sample.amounts, sample.amounts[sample.amounts > 0].min()))
     folds = min(len(logs), _MOST_FOLDS) if len(logs) > 1 else 0
     kept = np.arange(len(logs)) % max(folds, 1) != np.arange(-1, folds)[:, None]
     weights = kept / kept.sum(axis=1, keepdims=True)

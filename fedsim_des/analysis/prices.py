@@ -18,6 +18,16 @@ def cost_by_strategy(folder: Folder) -> pd.DataFrame:
     return pd.concat([folder.runs[[*folder.keys, "seed"]], units * prices_of(folder, folder.runs)], axis=1)
 
 
+def cost_until(folder: Folder, rounds: np.ndarray) -> pd.Series:
+    """For each run, the cost of the contacts that it began up to its own entry of `rounds`."""
+
+    def begun(contacts: pd.DataFrame) -> dict[str, pd.Series]:
+        return _units(contacts[contacts["round"] <= rounds[contacts["run"]]])
+
+    units = folder.sums("contacts", ["round", "strategy", "price_factor"], begun)
+    return (units * prices_of(folder, folder.runs)).sum(axis=1)
+
+
 def prices_of(folder: Folder, rows: pd.DataFrame) -> np.ndarray:
     """The price of each strategy, for each row of a table."""
     prices = np.array([[point["costs"][strategy] for strategy in STRATEGIES] for point in folder.points], float)

@@ -8,9 +8,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from fedsim_des.analysis.comparison import comparisons
+from fedsim_des.analysis.notes import run_notes, study_notes
 from fedsim_des.analysis.results import Results
-from fedsim_des.analysis.sections import SECTIONS, Picture, overview
-from fedsim_des.analysis.wording import comparisons, study_notes, sweep_verdict
+from fedsim_des.analysis.sections import SECTIONS, Picture, overview, tables
+from fedsim_des.analysis.verdict import sweep_verdict, verdict
 
 _DETAILED_POINTS = 4
 """Later sweep points get their verdict and table only, so that a large sweep's report stays quick and small."""
@@ -19,14 +21,14 @@ _DETAILED_POINTS = 4
 def write_report(results: Results) -> Path:
     """Write `report.html` and `loss.png` into the result folder, and return the report's path."""
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters["svg"] = _data_address
+    environment.filters |= {"svg": _data_address, "verdict": verdict, "notes": run_notes}
     environment.tests["picture"] = lambda block: isinstance(block, Picture)
     compared = comparisons(results)
     details = [
         {title: blocks for title, section in SECTIONS.items() if (blocks := list(section(results, comparison)))}
         for comparison in compared[:_DETAILED_POINTS]
     ]
-    details += [{"Comparison": [comparison.table()]} for comparison in compared[_DETAILED_POINTS:]]
+    details += [{"Comparison": list(tables(comparison))} for comparison in compared[_DETAILED_POINTS:]]
     scenario = results.folder / "scenario.yaml"
     page = environment.get_template("report.html.j2").render(
         manifest=results.manifest,

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fedsim_des.analysis.comparison import Comparison
 from fedsim_des.analysis.results import Results
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
-from fedsim_des.analysis.wording import Comparison, Table, number, percent, plain
+from fedsim_des.analysis.tables import leads_table, main_table, setup_table, tuning_table
+from fedsim_des.analysis.wording import Table, number, percent, plain
 from fedsim_des.core.tables import COLUMNS
 
 
@@ -23,14 +25,21 @@ class Picture(NamedTuple):
 Blocks = Iterator[Picture | Table]
 
 
+def tables(comparison: Comparison) -> Iterator[Table]:
+    """The tables that every sweep point gets."""
+    yield main_table(comparison)
+    if tuning := tuning_table(comparison):
+        yield tuning
+
+
 def answer(results: Results, comparison: Comparison) -> Blocks:
-    yield comparison.table()
+    yield from tables(comparison)
     if comparison.target:
         for measure in dict.fromkeys([comparison.measure, "cost"]):
             caption = f"{measure.capitalize()} to the target, best first, with 95% intervals."
             yield Picture(f"{measure}-to-target", caption, results.plot.comparison(measure, point=comparison.point))
     if comparison.decided and len(comparison.contenders) > 2:
-        yield comparison.leads()
+        yield leads_table(comparison)
 
 
 def curves(results: Results, comparison: Comparison) -> Blocks:
@@ -98,7 +107,7 @@ def sampling(results: Results, comparison: Comparison) -> Blocks:
 
 
 def setup(results: Results, comparison: Comparison) -> Blocks:
-    yield comparison.setup()
+    yield setup_table(comparison)
     fleet = results.rows_at(results.clients, comparison.point)
     drawn = [
         name for name in fleet.select_dtypes("number") if name not in {*results.sweep, "seed", *COLUMNS["clients"]}

@@ -1,19 +1,30 @@
 """What each run spent to reach a target, and what a run that missed it is known to need."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
-from fedsim_des.analysis.folder import FAILED, Folder
+from fedsim_des.analysis.crossings import crossing, lost
+from fedsim_des.analysis.folder import FAILED, Folder, remembered
+from fedsim_des.analysis.prices import cost_until
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.target import Target, should_rise
 
 MEASURES = ("time", "cost", "rounds", "local_cost", "energy", "money", "bytes")
 Wanted = Mapping[str, Any] | None
 """A target as a scenario writes it, such as `{"train_loss": 0.8, "sustain": 3}`. None is the scenario's own."""
+
+
+class _Course(NamedTuple):
+    """A run's rows of `metrics`, with their rounds and their values of the target's metric."""
+
+    rows: np.ndarray
+    rounds: np.ndarray
+    values: np.ndarray
+    target: Target
 
 
 def higher_is_better(folder: Folder, metric: str) -> bool:
@@ -47,42 +58,48 @@ def has_target(folder: Folder, target: Wanted = None) -> bool:
     return target is not None or any(own_target(folder, point) for point in range(len(folder.points)))
 
 
+@remembered
 def to_target(folder: Folder, target: Wanted = None) -> pd.DataFrame:
-    """A row per run: whether it `reached` the target, and the time, cost and so on that it had spent by then.
+    """A row per run: whether it `reached` the target and `lost` it again, and the time, cost and so on to reach it.
 
+    Each amount truly lies between its `_earliest` and `_latest`, which differ where rounds were not evaluated.
     For a run that missed, the amounts are lower bounds: what it had spent when it stopped. One that diverged,
     stalled or crashed will never arrive, so its bound is the budget, or the most that any run spent if that is more.
     """
     if not has_target(folder, target):
         cause = "a timing-only study has no target" if folder.manifest["timing_only"] else "the scenario has no target"
         raise InputError(f"{cause}; for a study that trains, give one such as target={{'train_loss': 0.5}}")
-    if target is None:
-        arrival = folder.runs[[f"{measure}_to_target" for measure in MEASURES]].set_axis(MEASURES, axis=1)
-    else:
-        arrival = _first_arrival(folder, _parse(folder, target))
-    reached, spent = arrival["time"].notna(), folder.runs[list(MEASURES)].astype(float)
+    runs, points = folder.runs, folder.points_of(folder.runs)
+    own = [own_target(folder, point) for point in range(len(folder.points))]
+    wanted = own if target is None else [_parse(folder, target)] * len(own)
+    exact = np.array([bool(folder.manifest.get("exact_targets")) and a == b for a, b in zip(own, wanted, strict=True)])
+    courses = _courses(folder, [wanted[point] for point in points])
+    recorded = runs[[f"{measure}_to_target" for measure in MEASURES]].set_axis(MEASURES, axis=1).astype(float)
+    found = _bracket(folder, {run: course for run, course in courses.items() if not exact[points[run]]})
+    seen, latest, earliest = (each.mask(pd.Series(exact[points]), recorded, axis=0) for each in found)
+
+    reached, spent = seen["time"].notna(), runs[list(MEASURES)].astype(float)
+    gone = reached & (runs["status"] == "diverged")
+    arrivals = seen["rounds"].to_numpy()
+    gone |= np.array([run in courses and lost(*courses[run][1:], arrivals[run]) for run in runs.index], bool)
     budgets = pd.DataFrame([point["stop"] for point in folder.points], columns=MEASURES, dtype=float)
-    horizon = np.fmax(_most_at_point(folder, spent), budgets.to_numpy()[folder.points_of(folder.runs)])
-    bounds = spent.mask(folder.runs["status"].isin(FAILED), horizon, axis=0)
-    return _per_run(folder, reached, arrival.where(reached, bounds, axis=0))
+    horizon = np.fmax(most_at_point(folder, spent), budgets.to_numpy()[points])
+    amounts = seen.where(reached, spent.mask(runs["status"].isin(FAILED), horizon, axis=0), axis=0)
+    ends = earliest.fillna(amounts).add_suffix("_earliest"), latest.fillna(amounts + np.inf).add_suffix("_latest")
+    return per_run(folder, reached, gone.rename("lost"), amounts, *ends)
 
 
-def per_round(folder: Folder) -> pd.DataFrame:
-    """Like `to_target`, for the amounts that a round takes. A run that failed counts as slower than any other."""
-    runs = folder.runs
-    finished = ~runs["status"].isin(FAILED) & (runs["rounds"] > 0)
-    # A run's totals include a last round that the budget cut short; those of its last model do not.
-    last = folder.metrics.groupby(folder.runs_of(folder.metrics)).last().rename(columns={"round": "rounds"})
-    spent = last[list(MEASURES)].reindex(runs.index).astype(float).fillna(runs[list(MEASURES)])
-    amounts = spent.div(spent["rounds"].clip(lower=1), axis=0)
-    return _per_run(folder, finished, amounts.where(finished, _most_at_point(folder, amounts), axis=0))
+def at_start(folder: Folder, arrivals: pd.DataFrame) -> np.ndarray:
+    """The runs of seeds on which every method meets the target before it trains. They say nothing of speed."""
+    untrained = arrivals["reached"] & (arrivals["rounds"] == 0)
+    return untrained.groupby([folder.points_of(arrivals), arrivals["seed"]]).transform("all").to_numpy(bool)
 
 
-def _per_run(folder: Folder, reached: pd.Series, amounts: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat([folder.runs[[*folder.keys, "seed", "status"]], reached.rename("reached"), amounts], axis=1)
+def per_run(folder: Folder, reached: pd.Series, *columns: pd.Series | pd.DataFrame) -> pd.DataFrame:
+    return pd.concat([folder.runs[[*folder.keys, "seed", "status"]], reached.rename("reached"), *columns], axis=1)
 
 
-def _most_at_point(folder: Folder, amounts: pd.DataFrame) -> pd.DataFrame:
+def most_at_point(folder: Folder, amounts: pd.DataFrame) -> pd.DataFrame:
     return amounts.groupby(folder.points_of(folder.runs)).transform("max")
 
 
@@ -98,10 +115,36 @@ def _parse(folder: Folder, wanted: Mapping[str, Any]) -> Target:
     return target.model_copy(update={"above": above})
 
 
-def _first_arrival(folder: Folder, target: Target) -> pd.DataFrame:
-    metrics = folder.metrics.rename(columns={"round": "rounds"})
-    run, met = folder.runs_of(metrics), target.met(metrics[target.metric])
-    stretch = (met.ne(met.shift()) | (np.diff(run, prepend=-2) != 0)).cumsum()
-    held = met & (met.groupby(stretch).transform("size") >= target.sustain)
-    arrivals = metrics.loc[held, list(MEASURES)].set_axis(run[held])
-    return arrivals[~arrivals.index.duplicated()].reindex(folder.runs.index).astype(float)
+def _courses(folder: Folder, targets: list[Target | None]) -> dict[int, _Course]:
+    """The course of each run that has a target and was evaluated."""
+    metrics, courses = folder.metrics, {}
+    columns = {name: metrics[name].to_numpy(float) for name in ("round", *folder.metric_names)}
+    for run, rows in metrics.groupby(folder.runs_of(metrics)).indices.items():
+        if run >= 0 and (target := targets[run]) and target.metric in columns:
+            courses[run] = _Course(rows, columns["round"][rows].astype(int), columns[target.metric][rows], target)
+    return courses
+
+
+def _bracket(folder: Folder, courses: dict[int, _Course]) -> list[pd.DataFrame]:
+    """Each run's amounts where the target was first seen, at the latest and at the earliest; NaN for never."""
+    positions, skipped = np.full((3, len(folder.runs)), -1), np.zeros(len(folder.runs), bool)
+    for run, course in courses.items():
+        *found, skipped[run] = crossing(*course[1:])
+        positions[:, run] = np.append(course.rows, -1)[found]
+    totals = folder.metrics.rename(columns={"round": "rounds"})[list(MEASURES)].astype(float)
+    seen, latest, earliest = (totals.reindex(rows).reset_index(drop=True) for rows in positions)
+    if skipped.any():
+        earliest["rounds"] += skipped
+        for measure, least in _spent_by(folder, earliest["rounds"].where(skipped).to_numpy()).items():
+            earliest[measure] = np.fmax(earliest[measure], least.clip(upper=seen[measure]))
+    return [seen, latest, earliest]
+
+
+def _spent_by(folder: Folder, rounds: np.ndarray) -> dict[str, pd.Series]:
+    """The least time and cost that each run had spent by a round that has no row in `metrics`."""
+    heard = [
+        jobs[jobs["round"] + jobs["staleness"] <= rounds[jobs["run"]]].groupby("run")["end"].max()
+        for jobs in folder.scan("jobs", ["round", "staleness", "end"])
+    ]
+    time = pd.concat(heard).groupby(level=0).max().reindex(folder.runs.index)
+    return {"time": time, "cost": cost_until(folder, rounds)}

@@ -1,9 +1,10 @@
 """What a result folder says about the study in it, and how that differs from the study now asked for."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from fedsim_des.analysis.treatment import unequal_treatment
 from fedsim_des.core.options import plain
 from fedsim_des.core.tables import FORMAT_VERSION, swept_value
 from fedsim_des.study.fingerprint import hashes, versions
@@ -24,6 +25,7 @@ def describe(plan: Plan) -> Manifest:
         "format_version": FORMAT_VERSION,
         "name": first.scenario.name,
         "timing_only": first.setting.timing_only,
+        "exact_targets": True,
         "device": plan.device,
         "seeds": plan.seeds,
         "sweep": list(first.values),
@@ -93,12 +95,23 @@ def _point(setup: Setup) -> Manifest:
     }
 
 
+def treatment_notes(arms: Iterable[Arm]) -> list[str]:
+    """Where the methods of a sweep point are not treated alike, as the summary will say."""
+    points: dict[int, Manifest] = {}
+    for arm in arms:
+        points.setdefault(id(arm.setup), {})[arm.name] = _treatment(arm)
+    return list(dict.fromkeys(note for methods in points.values() for note in unequal_treatment(methods)))
+
+
+def _treatment(arm: Arm) -> Manifest:
+    """A method's rules, its search, and the keys of `defaults` that its algorithm does not take."""
+    taken = {"algorithm", "tune", *type(arm.method).model_fields}
+    ignored = [key for key in arm.setup.scenario.defaults if key not in taken]
+    return arm.method.describe() | {"tuning": arm.tuning, "ignored_defaults": ignored}
+
+
 def _method(arm: Arm) -> Manifest:
-    return arm.method.describe() | {
-        "definition": plain(arm.method),
-        "tuning": arm.tuning,
-        "hashes": hashes(arm.method),
-    }
+    return _treatment(arm) | {"definition": plain(arm.method), "hashes": hashes(arm.method)}
 
 
 def _changes(key: str, old: Any, new: Any) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """Running a study into a result folder."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -11,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 import joblib
+import pandas as pd
 import psutil
 import pyarrow as pa
 from rich.console import Console
@@ -28,6 +30,7 @@ from fedsim_des.study.foreman import Foreman
 from fedsim_des.study.parts import encode
 from fedsim_des.study.plan import Arm, Plan
 from fedsim_des.study.study import Study
+from fedsim_des.study.tuning import Search
 from fedsim_des.study.workers import ProcessWorker, Worker
 
 
@@ -105,18 +108,39 @@ class Runner:
     def _tune(self, path: Path) -> dict[int, list[dict[str, Any]]]:
         """Run the trials as a study of their own, which resumes like any other, and judge them."""
         tuned = {index: search for index, search in enumerate(self.study.searches) if search.grid}
-        setups = {id(search.setup): search.setup for search in tuned.values()}
-        setups = {key: tuning.trial_setup(setup) for key, setup in setups.items()}
-        arms = [arm for search in tuned.values() for arm in search.trials(setups[id(search.setup)])]
+        trials = self._run_trials(path, [(search, range(len(search.candidates))) for search in tuned.values()])
+        lost: dict[int, dict[int, int]] = {index: {} for index in tuned}
+        for attempt in count(1):
+            verdicts, unchecked = {}, {}
+            for index, search in tuned.items():
+                tables = (_rows_of(search, table) for table in (trials.runs, trials.metrics))
+                verdicts[index] = rows = tuning.judge(search, *tables, lost=lost[index])
+                best = [row["chosen"] for row in rows].index(True)
+                arrived = not math.isnan(rows[best]["score"])
+                if arrived and best not in lost[index] and tuning.goes_past_target(search.setup.scenario):
+                    unchecked[index] = best
+            if not unchecked:
+                break
+            # Only the best setting so far is run for the whole budget, to see whether it keeps the target.
+            settings = [(tuned[index], [best]) for index, best in unchecked.items()]
+            arrivals = self._run_trials(path / f"whole-{attempt}", settings, whole=True).to_target()
+            for index, best in unchecked.items():
+                own = _rows_of(tuned[index], arrivals)
+                name = tuned[index].trials(tuned[index].setup)[best].name
+                lost[index][best] = int(own.loc[own["method"] == name, "lost"].sum())
+        return verdicts
+
+    def _run_trials(self, path: Path, settings: list[tuple[Search, Sequence[int]]], whole: bool = False) -> Results:
+        """Run some settings of each search on the tuning seeds."""
+        setups = {id(search.setup): search.setup for search, _ in settings}
+        setups = {key: tuning.trial_setup(setup, whole) for key, setup in setups.items()}
+        arms = []
+        for search, indices in settings:
+            every = search.trials(setups[id(search.setup)])
+            arms += [every[index] for index in indices]
         path.mkdir(exist_ok=True)
         self._complete(Folder(path, self._plan(arms, tuning.tuning_seeds(self.study.scenario))), "tuning")
-        trials, verdicts = Results(path), {}
-        for index, search in tuned.items():
-            tables = [trials.runs, trials.metrics]
-            for key, value in search.setup.values.items():
-                tables = [table[table[key] == value] for table in tables]
-            verdicts[index] = tuning.judge(search, *tables)
-        return verdicts
+        return Results(path)
 
     def _plan(self, arms: list[Arm], seeds: tuple[int, ...]) -> Plan:
         return Plan({arm.id: arm for arm in arms}, seeds, self.device)
@@ -156,6 +180,13 @@ class Runner:
         ) as bar:
             task = bar.add_task(f"{title}: {runs} runs", total=runs)
             yield lambda done: bar.update(task, completed=done)
+
+
+def _rows_of(search: Search, table: pd.DataFrame) -> pd.DataFrame:
+    """The rows at a search's sweep point."""
+    for key, value in search.setup.values.items():
+        table = table[table[key] == value]
+    return table
 
 
 def _default_folders(name: str) -> Iterator[Path]:

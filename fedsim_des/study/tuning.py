@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -79,25 +80,35 @@ def tuning_seeds(scenario: Scenario) -> tuple[int, ...]:
     return tuple(range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + seeds)) if isinstance(seeds, int) else seeds
 
 
-def trial_setup(setup: Setup) -> Setup:
-    """The study as its trials run it: evaluated on the criterion alone, and stopped once that is known."""
+def trial_setup(setup: Setup, whole: bool = False) -> Setup:
+    """The study as its trials run it: evaluated on the criterion alone and, unless `whole`, stopped at the target."""
     scenario, racing = setup.scenario, _criterion(setup.scenario) in _TO_TARGET
-    stop = scenario.stop.model_copy(update={"at_target": racing})
+    stop = scenario.stop.model_copy(update={"at_target": racing and not whole})
     scenario = scenario.model_copy(update={"stop": stop, "target": scenario.target if racing else None})
     return replace(setup, scenario=scenario, setting=replace(setup.setting, stop=stop), metrics=(_metric(setup),))
 
 
-def judge(search: Search, runs: "pd.DataFrame", metrics: "pd.DataFrame") -> list[dict[str, Any]]:
-    """A row of the tuning table for each setting, from the trials' tables at this point. Fewest misses come first."""
+def goes_past_target(scenario: Scenario) -> bool:
+    """Whether trials stop at the target and the study's runs go on, so that a setting may yet lose it."""
+    return _criterion(scenario) in _TO_TARGET and not scenario.stop.at_target and bool(scenario.stop.budgets())
+
+
+def judge(
+    search: Search, runs: "pd.DataFrame", metrics: "pd.DataFrame", lost: Mapping[int, int]
+) -> list[dict[str, Any]]:
+    """A row of the tuning table for each setting, from the trials' tables at this point. Fewest misses come first.
+
+    `lost` has, for the settings that were run on past the target, the seeds that lost it again. They count as misses.
+    """
     criterion, metric = _criterion(search.setup.scenario), _metric(search.setup)
     rises = should_rise(metric, search.setup.scenario.target)
     rows, ranks = [], []
-    for (values, _), arm in zip(search.candidates, search.trials(search.setup), strict=True):
+    for index, ((values, _), arm) in enumerate(zip(search.candidates, search.trials(search.setup), strict=True)):
         own = runs[runs["method"] == arm.name]
         final = metrics[metrics["method"] == arm.name].groupby("seed")[metric].last().mean()
         failed = int(own["status"].isin(["diverged", "error"]).sum())
         racing = criterion in _TO_TARGET
-        missed = int(own[criterion].isna().sum()) if racing else failed
+        missed = int(own[criterion].isna().sum()) + lost.get(index, 0) if racing else failed
         score = own[criterion].mean() if racing else final
         ranks.append(np.nan_to_num([missed, failed, score * racing, -final if rises else final], nan=math.inf).tolist())
         rows.append({"setting": json.dumps(values), "criterion": criterion, "score": score, "missed": missed})
@@ -108,7 +119,8 @@ def judge(search: Search, runs: "pd.DataFrame", metrics: "pd.DataFrame") -> list
 def warnings_for(search: Search, chosen: int, missed: int) -> list[str]:
     values, _ = search.candidates[chosen]
     who = f"'{search.name}'" + (f" at {search.setup.values}" if search.setup.values else "")
-    notes = [f"tuning {who}: even the best setting missed or diverged on {missed} tuning seeds"] if missed else []
+    notes = [f"tuning {who}: even the best setting missed, lost the target or diverged on {missed} tuning seeds"]
+    notes = notes if missed else []
     for key, value in values.items():
         grid = search.grid[key]
         numeric = len(grid) > 1 and all(type(each) in (int, float) for each in grid)

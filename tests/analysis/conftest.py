@@ -28,6 +28,7 @@ def write_folder(folder, tables, *, points=({},), target=TARGET, stop=None, cost
         "format_version": 1,
         "name": "study",
         "timing_only": False,
+        "exact_targets": True,
         "seeds": sorted(set(runs["seed"].tolist())),
         "sweep": list(points[0]),
         "points": [{"values": values, **shared} for values in points],

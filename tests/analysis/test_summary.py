@@ -35,11 +35,11 @@ def test_a_run_that_fails_early_is_as_bad_as_one_that_spends_the_budget(folder, 
     assert fails.time_per_round >= steady.time_per_round == 10
 
 
-def test_a_method_that_always_misses_is_last_however_soon_it_stops(folder):
+def test_a_method_that_stops_soon_neither_wins_nor_is_beaten(folder):
     runs = [run("quits", seed, time=1) for seed in range(8)] + [run("slow", seed, 90) for seed in range(8)]
     results = folder({"runs": runs}, stop={"rounds": 10})
     assert results.summary()["time_to_target"].tolist() == [np.inf, 90]
-    assert results.speedup("slow")["speedup"].tolist() == [0, 1]
+    np.testing.assert_equal(results.speedup("slow")["speedup"].to_numpy(), [np.nan, 1])
 
 
 @pytest.mark.filterwarnings("ignore:Only . of")

@@ -1,0 +1,95 @@
+"""A comparison's tables, as cells of text."""
+
+from math import isfinite, nan
+
+import pandas as pd
+
+from fedsim_des.analysis.comparison import Comparison, Row
+from fedsim_des.analysis.prices import STRATEGIES
+from fedsim_des.analysis.treatment import trials
+from fedsim_des.analysis.wording import Table, interval, number, plain
+
+_HEADINGS = {"_to_target": "to target", "_per_round": "a round", "_per_reply": "a reply"}
+
+
+def main_table(comparison: Comparison) -> Table:
+    """Time and cost with their intervals, and the seeds that missed the target or lost it."""
+    target, suffix, missed = comparison.target, comparison.suffix, comparison.missed
+    rows = comparison.rows.to_dict("records")
+    stopped = {row["method"] for row in comparison.cut_short}
+    columns = {"method": [plain(row["method"]) for row in rows]}
+    for measure, unit in (("time", " (s)"), ("cost", "")):
+        cells = [_cell(row, measure + suffix, row["method"] in stopped) for row in rows]
+        columns[f"{measure} {_HEADINGS[suffix]}{unit}"] = cells
+    if suffix == "_per_reply":
+        columns["time a round (s)"] = [number(row["time_per_round"]) for row in rows]
+        columns["replies a round"] = [number(row["replies_per_round"]) for row in rows]
+    for name in [missed, *(["lost"] if target and comparison.rows["lost"].any() else [])]:
+        columns[name] = [f"{row[name]:.0f}/{row['seeds']}" for row in rows]
+    columns["rounds"] = [number(row["rounds_to_target" if target else "rounds"]) for row in rows]
+    if comparison.metric:
+        finals = comparison.rows[f"final_{comparison.metric}"]
+        columns[f"final {comparison.metric}"] = [f"{value:.4g}" if isfinite(value) else "-" for value in finals]
+    cells_by_row = [list(cells) for cells in zip(*columns.values(), strict=True)]
+    return Table(_caption(comparison, cells_by_row, "lost" in columns), list(columns), cells_by_row)
+
+
+def leads_table(comparison: Comparison) -> Table:
+    """The leader's paired speed-up over each other method."""
+    rows, best = [], comparison.best[comparison.column]
+    for rival, lead in zip(comparison.rivals, comparison.leads.values(), strict=True):
+        least = rival[f"{comparison.column}_at_least"] / best if best else nan
+        cell = interval(lead["speedup"], lead["low"], lead["high"], least)
+        rows.append([plain(rival["method"]), cell, f"{lead['wins']}/{lead['seeds']}"])
+    caption = (
+        f"How many times less {comparison.measure} {plain(comparison.leader)} needs, paired by seed [95% interval]."
+    )
+    caption += " After >, missed seeds count as arriving as they stopped." * any(row[1][0] == ">" for row in rows)
+    return Table(caption, ["against", "speed-up", "seeds won"], rows)
+
+
+def setup_table(comparison: Comparison) -> Table:
+    """What each method is, and its cost by strategy."""
+    options = [name for name in ("algorithm", "sampler", "aggregation") if comparison.rows[name].notna().any()]
+    paid = [strategy for strategy in STRATEGIES if (comparison.rows[f"cost_{strategy}"] > 0).any()]
+    rows = [
+        [
+            *("-" if pd.isna(row[name]) else plain(row[name]) for name in ("method", *options)),
+            *(number(row[f"cost_{strategy}"]) for strategy in paid),
+        ]
+        for row in comparison.rows.to_dict("records")
+    ]
+    caption = "Each strategy's column is the mean cost of its contacts in a whole run." if paid else ""
+    return Table(caption, ["method", *options, *paid], rows, 1 + len(options))
+
+
+def tuning_table(comparison: Comparison) -> Table | None:
+    """The setting that tuning chose for each method, if it chose any."""
+    if comparison.rows["tuned"].isna().all():
+        return None
+    methods = comparison.folder.points[comparison.point]["methods"]
+    rows = [
+        [plain(name), "not tuned" if pd.isna(setting) else plain(setting), str(trials(methods[name]))]
+        for name, setting in zip(comparison.rows["method"], comparison.rows["tuned"], strict=True)
+    ]
+    return Table("Settings are chosen on seeds of their own.", ["method", "tuned setting", "settings tried"], rows, 2)
+
+
+def _cell(row: Row, column: str, cut_short: bool) -> str:
+    if column.endswith("target") and row["missed"] == row["seeds"] and not cut_short:
+        return "not reached"
+    return interval(row[column], row[f"{column}_low"], row[f"{column}_high"], row[f"{column}_at_least"])
+
+
+def _caption(comparison: Comparison, rows: list[list[str]], lost: bool) -> str:
+    caption = f"Target: {comparison.target}. " if comparison.target else ""
+    caption += "Geometric means over seeds [95% interval]."
+    if comparison.target and not comparison.folder.manifest.get("exact_targets"):
+        caption += " Intervals include the gaps between evaluations."
+    if comparison.target and comparison.best["at_start"] and not comparison.all_at_start:
+        caption += " Seeds that start at the target are left out."
+    if comparison.rows[comparison.missed].any():
+        caption += f" Seeds that {comparison.missed} count as censored."
+    if any(cell.startswith(">") for _, *cells in rows for cell in cells):
+        caption += " Where too many did, > gives the mean as if they had arrived as they stopped."
+    return caption + " Lost counts the seeds that reached the target and ended clearly short of it." * lost

@@ -1,0 +1,206 @@
+"""A comparison in words: who won, by how much and how surely, or why the runs cannot tell and what to do."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import inf, isfinite, isnan
+from typing import Any
+
+import numpy as np
+
+from fedsim_des.analysis.comparison import Comparison, Row
+from fedsim_des.analysis.curves import curves
+from fedsim_des.analysis.pace import ALIKE
+from fedsim_des.analysis.targets import higher_is_better
+from fedsim_des.analysis.wording import listed, number, plain
+
+
+def verdict(comparison: Comparison) -> list[str]:
+    """A headline, then sentences on how much and how surely."""
+    if not comparison.any_trained:
+        return ["No method trained: most runs used no reply or ended no round."]
+    if comparison.all_at_start:
+        return ["Every seed starts at the target, so it compares nothing.", "Choose a harder one."]
+    if not comparison.has_leader:
+        lines = _by_metric(comparison) if comparison.metric else ["No method finished enough of its runs."]
+    elif comparison.cut_short:
+        lines = [*_cut_short(comparison), *_by_cost(comparison)]
+    elif comparison.blurred:
+        lines = _blurred(comparison)
+    elif comparison.target:
+        lines = [*_winner(comparison), *_by_cost(comparison)]
+    else:
+        lines = list(_by_pace(comparison))
+    return [*lines, *_caveats(comparison)] if comparison.target else lines
+
+
+def sweep_verdict(compared: list[Comparison]) -> str:
+    """How often each method leads across a sweep; empty if none does anywhere."""
+    wins = Counter(plain(each.leader) for each in compared if each.decided and not _doubts(each))
+    counts = [f"{name} {'at' if rank else 'leads at'} {count}" for rank, (name, count) in enumerate(wins.most_common())]
+    rest = f" At the other {left}, no lead is clear." if (left := len(compared) - wins.total()) else ""
+    return f"{', '.join(counts)} of {len(compared)} sweep points.{rest}" if counts else ""
+
+
+def _winner(comparison: Comparison) -> Iterator[str]:
+    best = comparison.best
+    yield f"{plain(comparison.leader)} reaches the target {_arrival(comparison, best)}."
+    yield from _margin(comparison)
+    if best["missed"]:
+        yield f"It missed on {best['missed']} of {best['seeds']} seeds."
+    if best["lost"]:
+        yield f"It lost the target again on {best['lost']} of {best['seeds']} seeds."
+
+
+def _by_pace(comparison: Comparison) -> Iterator[str]:
+    best, by_reply = comparison.best, comparison.suffix == "_per_reply"
+    verb = "takes" if comparison.measure == "time" else "costs"
+    each = "for each reply that it uses" if by_reply else "a round"
+    yield f"{plain(comparison.leader)} {verb} {_amount(comparison, best[comparison.column])} {each}."
+    yield from _margin(comparison)
+    if best["failed"]:
+        yield f"It failed on {best['failed']} of {best['seeds']} seeds."
+    if by_reply:
+        yield "Rounds are not compared, as they differ in size. Only training can tell what a reply is worth."
+
+
+def _margin(comparison: Comparison) -> Iterator[str]:
+    """How far the leader is ahead of the next method."""
+    if not comparison.rivals:
+        return
+    name, lead = next(iter(comparison.leads.items()))
+    rival, better = plain(name), "faster" if comparison.measure == "time" else "cheaper"
+    doubts = _doubts(comparison)
+    if isnan(lead["speedup"]):
+        return
+    if lead["speedup"] == 1:
+        yield f"It ties with {rival}."
+    elif lead["speedup"] == inf and isfinite(comparison.rivals[0][comparison.column]):
+        yield f"The next, {rival}, needs {_amount(comparison, comparison.rivals[0][comparison.column])}."
+    elif lead["speedup"] == inf:
+        bound = f", and is at least {_factor(lead['low'])} times {better} than {rival}" if lead["low"] > 1 else ""
+        did = "finish" if not comparison.target else "get there and stay" if len(comparison.fleeting) else "get there"
+        yield f"It is the only method to {did} on most seeds{bound}."
+    elif lead["seeds"] == 1:
+        bracket = "" if isnan(lead["low"]) else f" (between {_factor(lead['low'])} and {_factor(lead['high'])})"
+        yield f"That is {_factor(lead['speedup'])} times {better} than the next, {rival}{bracket}."
+        yield "One seed gives no interval: add seeds to learn how sure this is."
+    else:
+        spread = f"95% interval {_factor(lead['low'])} to {_factor(lead['high'])}"
+        ahead = f"ahead on {lead['wins']} of {lead['seeds']} seeds"
+        yield f"That is {_factor(lead['speedup'])} times {better} than the next, {rival} ({spread}; {ahead})."
+        if doubts:
+            whom = "" if name in doubts else f" over {listed(doubts)}"
+            yield f"The lead{whom} may be chance: add seeds to tell them apart."
+        else:
+            yield "The lead is unlikely to be chance."
+
+
+def _doubts(comparison: Comparison) -> list[str]:
+    """The rivals that the leader is not clearly ahead of."""
+    return [name for name, lead in comparison.leads.items() if not _clear(lead)]
+
+
+def _clear(lead: dict[str, Any]) -> bool:
+    return lead["speedup"] > 1 and not lead["low"] <= 1
+
+
+def _cut_short(comparison: Comparison) -> Iterator[str]:
+    names, leader = listed(row["method"] for row in comparison.cut_short), plain(comparison.leader)
+    yield f"No winner: the budget stopped {names} before {leader} reached the target."
+    ends = listed(f"{row['method']} stopped {_spent(comparison, row)}" for row in comparison.cut_short)
+    yield f"{leader} gets there {_arrival(comparison, comparison.best)}, and {ends}."
+    yield _equal_budget(comparison)
+
+
+def _blurred(comparison: Comparison) -> list[str]:
+    names = listed([comparison.leader, *(row["method"] for row in comparison.blurred)])
+    return [
+        f"No winner: the evaluations are too far apart to tell which of {names} reached the target first.",
+        "Run the study again into a new folder, which checks the target at every round.",
+    ]
+
+
+def _by_cost(comparison: Comparison) -> Iterator[str]:
+    """Where the user set prices, and they tell another story than time does."""
+    cheapest, *others = comparison.ranked("cost")
+    if not (comparison.priced and others) or comparison.measure == "cost":
+        return
+    if cheapest["method"] == comparison.leader and comparison.decided:
+        return
+    if all(_clear(comparison.lead(cheapest["method"], other["method"], "cost")) for other in others):
+        cost = others[0]["cost_to_target"]
+        against = number(cost) if isfinite(cost) else f"more than {number(others[0]['cost_to_target_at_least'])}"
+        yield f"By cost, {plain(cheapest['method'])} leads: {number(cheapest['cost_to_target'])} against {against}."
+
+
+def _caveats(comparison: Comparison) -> Iterator[str]:
+    for row in comparison.fleeting.to_dict("records"):
+        when = f" {_arrival(comparison, row)}" if isfinite(row[comparison.column]) else ""
+        final = row.get(f"final_{comparison.metric}", inf)
+        short = isfinite(final) and comparison.target and not comparison.target.met(final)
+        ending = f", ending at a median {comparison.metric} of {final:.4g}" if short else ""
+        seeds = f"{row['lost']} of {row['seeds']} seeds"
+        yield f"{plain(row['method'])} touches the target{when} but loses it on {seeds}{ending}, so it is not ranked."
+    if started := comparison.best["at_start"]:
+        yield f"The target is met at the start on {started} of {comparison.best['seeds']} seeds, which are left out."
+        yield "A harder target would use them all."
+
+
+def _by_metric(comparison: Comparison) -> list[str]:
+    rows, metric = comparison.trained, str(comparison.metric)
+    falls = not higher_is_better(comparison.folder, metric)
+    best, *others = rows.sort_values(f"final_{metric}", ascending=falls, kind="stable").to_dict("records")
+    value, measure = best[f"final_{metric}"], comparison.measure
+    sooner = [row for row in others if isfinite(row[f"final_{metric}"]) and ALIKE * row[measure] < best[measure]]
+    if not isfinite(value):
+        lines = [f"Every method{' that trained' * (len(rows) < len(comparison.rows))} diverged or crashed."]
+    elif sooner:
+        first = min(sooner, key=lambda row: row[measure])
+        lines = [
+            f"The final values of {metric} do not compare: the budget stopped {plain(first['method'])} "
+            f"{_spent(comparison, first)} and {plain(best['method'])} {_spent(comparison, best)}.",
+            *_at_equal_amount(comparison, metric, first[measure]),
+            _equal_budget(comparison),
+        ]
+    else:
+        level = [row["method"] for row in (best, *others) if row[f"final_{metric}"] == value]
+        lines = [f"{listed(level)} end{'s' * (len(level) == 1)} with the best {metric}, a median of {value:.4g}."]
+    if not comparison.target:
+        return [*lines, "Set a target to compare the time and cost of reaching it."]
+    if len(comparison.fleeting):
+        return ["No method reached the target and kept it on enough seeds.", *lines]
+    none = (comparison.rows["missed"] == comparison.rows["seeds"]).all()
+    return [f"No method reached the target{'' if none else ' on enough seeds'}.", *lines]
+
+
+def _at_equal_amount(comparison: Comparison, metric: str, amount: float) -> Iterator[str]:
+    """Each method's median metric when the first of them stopped, where the evaluations show it."""
+    folder, measure, values = comparison.folder, comparison.measure, []
+    for method, own in folder.rows_at(curves(folder, metric, measure), comparison.point).groupby("method", sort=False):
+        row = own.iloc[max(0, np.searchsorted(own[measure], amount, side="right") - 1)]
+        if row["measured"] and isfinite(row[metric]):
+            values.append(f"{row[metric]:.3g} for {method}")
+    if len(values) > 1:
+        yield f"At the earlier point, the median is {listed(values)}."
+
+
+def _equal_budget(comparison: Comparison) -> str:
+    return f"To compare them by {comparison.measure}, make `stop.{comparison.measure}` the only budget."
+
+
+def _amount(comparison: Comparison, value: float) -> str:
+    return number(value) + " s" * (comparison.measure == "time")
+
+
+def _arrival(comparison: Comparison, row: Row) -> str:
+    return f"{'in' if comparison.measure == 'time' else 'at a cost of'} {_amount(comparison, row[comparison.column])}"
+
+
+def _spent(comparison: Comparison, row: Row) -> str:
+    amount = _amount(comparison, row[comparison.measure])
+    return f"after {amount}" if comparison.measure == "time" else f"at a cost of {amount}"
+
+
+def _factor(value: float) -> str:
+    """Two decimals, or as many as tell it from 1."""
+    return next((text for digits in range(2, 7) if float(text := f"{value:.{digits}f}") != 1), "1.00")
