@@ -57,7 +57,10 @@ class Channel:
         self.transfers.append({"round": message.round, "clock": time.monotonic(), **self._state("start")})
         self.outgoing.sendall(PADDING[: message.size - len(head)])
 
-    def receive(self) -> Message:
+    def __iter__(self) -> "Channel":
+        return self
+
+    def __next__(self) -> Message:
         source = self.incoming if self.kept else self.incoming.accept()[0]
         number, steps, size, length, *times = HEADER.unpack(self._read(source, HEADER.size))
         vector = np.frombuffer(self._read(source, length), np.float32).copy()

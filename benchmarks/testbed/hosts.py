@@ -69,21 +69,19 @@ def _client(client: int, setting: Setting, task: Task, network: Network, ready: 
     die_with_parent()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     network.clients.enter()
-    task.update(client, task.start(), 1, 1)  # The first step is slow.
+    task.update(client, task.start(), 1, 1, 0)  # The first step is slow.
     set_priority(HOST_PRIORITY)
     channel = Channel(network, *reversed(_ends(client)), setting.connection == "kept")
     if channel.kept:
         channel.connect()
     ready.wait()
     try:
-        while True:  # Until the server ends this process.
-            job = channel.receive()
-            if not job.steps:
-                continue
+        # Until the server ends this process.
+        for earlier, job in enumerate(job for job in channel if job.steps):
             began = time.monotonic()
             due = began + setting.overhead[client] + job.steps * setting.step[client]
             set_priority(TRAINING_PRIORITY)
-            update = task.update(client, job.vector, job.round, job.steps)
+            update = task.update(client, job.vector, job.round, job.steps, earlier)
             set_priority(HOST_PRIORITY)
             if not select.select([channel.incoming], [], [], max(due - time.monotonic(), 0))[0]:
                 now = time.monotonic()
@@ -149,8 +147,8 @@ class Server:
 
     def _listen(self, client: int) -> None:
         with suppress(OSError):
-            while True:  # Until the client ends.
-                self.arrivals.put((client, self.channels[client].receive(), time.monotonic()))
+            for reply in self.channels[client]:
+                self.arrivals.put((client, reply, time.monotonic()))
 
     def _receive(self, number: int, close: float | None = None) -> tuple[int, Message] | None:
         """The next reply to a job that was not cancelled, or None at the time `close`."""

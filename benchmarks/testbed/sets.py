@@ -8,6 +8,9 @@ import numpy as np
 from benchmarks.testbed.scenarios import simulate
 from benchmarks.testbed.setting import Setting
 from benchmarks.testbed.tasks import Task, blobs
+from fedsim_des.core.work import Descend
+from fedsim_des.engine.draws import job_positions
+from fedsim_des.engine.task import Task as Job
 from fedsim_des.scenario import loading
 
 RANDOM = {"fit": (1, 90), "held-out": (2, 60)}
@@ -109,7 +112,7 @@ def calibration_set() -> list[Setting]:
 
 
 def prototype_runs(mnist: Path, seed: int) -> list[tuple[Setting, Task]]:
-    """The simulator runs the packaged scenario first, and the real run then follows its draws and their weights."""
+    """The simulator runs the packaged scenario first, and the real run then follows its clients, weights and rows."""
     changes = {
         "problem.data": {"kind": "mnist", "samples": 33036, "path": str(mnist.resolve())},
         "seeds": [seed],
@@ -118,12 +121,18 @@ def prototype_runs(mnist: Path, seed: int) -> list[tuple[Setting, Task]]:
     (point,) = loading.load("adaptive-prototype", changes)
     scenario = point.scenario
     changes |= {f"methods.{name}": None for name in scenario.methods if name not in SAMPLERS}
-    # It runs on past the target, as the real run draws its own minibatches and may need more rounds.
-    results = simulate("adaptive-prototype", set=changes | {"target.sustain": 10})
+    # It runs on past the target, in case the real run needs more rounds.
+    results = simulate("adaptive-prototype", set=changes | {"target.sustain": 5})
     data, goal = scenario.problem.instance(scenario.clients, seed), scenario.target.threshold
     rows = map(data.rows_of, range(scenario.clients))
     shards = [(data.train.x[own].reshape(len(own), -1), data.train.y[own]) for own in rows]
-    task = Task(shards, lr=0.1, decay=1, batch=24, l2=scenario.problem.l2)
+
+    def batches(client: int, earlier_jobs: int, steps: int) -> np.ndarray:
+        job = Job(data, seed, client, earlier_jobs, Descend(np.zeros(0), steps, lr=0, batch_size=24))
+        places, _ = job_positions(job, len(data.rows_of(client)))
+        return np.resize(places, (steps, places.shape[1]))
+
+    task = Task(shards, lr=0.1, decay=1, batches=batches, l2=scenario.problem.l2)
     delays = [_short(TIME_SCALE * delay) for delay in results["clients"].drop_duplicates("client")["compute"]]
     links = [[value] * scenario.clients for value in (100, 100, 1)]
     made = []

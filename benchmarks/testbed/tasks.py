@@ -1,5 +1,6 @@
 """What the clients train: logistic regression from zero, by PyTorch's autograd."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,19 +16,19 @@ class Task:
     data: list[tuple[np.ndarray, np.ndarray]]
     lr: float
     decay: float = 0
-    batch: int | None = None
+    batches: Callable[[int, int, int], np.ndarray] | None = None
+    """From a client, how many jobs it has had and the steps, each step's rows. Without it, gradients are exact."""
     l2: float = 0
 
     def start(self) -> np.ndarray:
         return np.zeros(CLASSES * (self.data[0][0].shape[1] + 1), np.float32)
 
-    def update(self, client: int, model: np.ndarray, number: int, steps: int) -> np.ndarray:
+    def update(self, client: int, model: np.ndarray, number: int, steps: int, earlier_jobs: int) -> np.ndarray:
         """What a job in round `number`, from 1, adds to the model."""
         x, y = map(torch.from_numpy, self.data[client])
-        rng, rate = np.random.default_rng([client, number]), self.lr / (1 + self.decay * (number - 1))
+        rate = self.lr / (1 + self.decay * (number - 1))
         w = torch.tensor(model, requires_grad=True)
-        for _ in range(steps):
-            rows = rng.choice(len(y), min(self.batch, len(y)), replace=False) if self.batch else slice(None)
+        for rows in self.batches(client, earlier_jobs, steps) if self.batches else [slice(None)] * steps:
             (gradient,) = torch.autograd.grad(_cross_entropy(w, x[rows], y[rows]), w)
             with torch.no_grad():
                 w -= rate * (gradient + self.l2 * w)
@@ -36,7 +37,7 @@ class Task:
     def loss(self, model: np.ndarray) -> float:
         w = torch.from_numpy(model)
         total = sum(len(y) * _cross_entropy(w, torch.from_numpy(x), torch.from_numpy(y)) for x, y in self.data)
-        return float(total / sum(len(y) for _, y in self.data) + self.l2 / 2 * w @ w)
+        return float(total / sum(len(y) for _, y in self.data))
 
 
 def _cross_entropy(w: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
