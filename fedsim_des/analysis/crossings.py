@@ -29,8 +29,7 @@ def crossing(rounds: np.ndarray, values: np.ndarray, target: Target) -> Crossing
     """Bracket the first of `sustain` rounds in a row that meet the target."""
     margins = np.nan_to_num(values - target.threshold if target.rises else target.threshold - values, nan=-np.inf)
     margins = margins.clip(-1e300, 1e300)
-    # A setback runs from a peak to a trough, so the curve strays from its trend by half of it.
-    met, noise = margins >= 0, _setbacks(margins) / 2
+    met, noise = margins >= 0, _setbacks(margins)
     worse, better = np.minimum(margins[:-1], margins[1:]), np.maximum(margins[:-1], margins[1:])
     # Evaluations alternate with the gaps between them, each with its number of rounds.
     lengths = _woven(np.ones(len(rounds), int), np.diff(rounds) - 1)

@@ -90,3 +90,25 @@ def test_a_tuned_study_resumes_and_a_changed_one_is_refused_before_any_trial(sim
 def test_a_key_that_would_label_runs_without_changing_them_is_refused(simulate, method, change, words):
     with pytest.raises(fd.InputError, match=words):
         simulate(BASE | {"methods": {"m": method}}, set=change)
+
+
+def test_tuning_passes_over_a_setting_that_touches_the_target_and_loses_it(simulate):
+    class Overshooting(fd.Algorithm):
+        """Gradient descent that, if `hasty`, goes faster for ten rounds and then forgets what it has learnt."""
+
+        hasty: bool
+
+        async def step(self, state, fed):
+            descent = fd.Algorithm.model_validate({"algorithm": "gd", "lr": 1 if self.hasty else 0.5})
+            state = await descent.step(state, fed)
+            state.x = state.x * (0 if self.hasty and fed.round >= 10 else 1)
+            return state
+
+    scenario = BASE | {"defaults": {}, "tune": {"seeds": 1}}
+    scenario |= {"methods": {"m": {"algorithm": Overshooting, "tune": {"hasty": [True, False]}}}}
+    results = simulate(scenario)
+    table = results.table("tuning")
+    assert table["score"][0] < table["score"][1]
+    assert table[["missed", "chosen"]].to_numpy().tolist() == [[1, False], [0, True]]
+    pd.testing.assert_frame_equal(simulate(scenario, out=results.folder).table("tuning"), table)
+    assert simulate(scenario, set={"stop.at_target": True}).table("tuning")["chosen"].tolist() == [True, False]
