@@ -90,7 +90,7 @@ class Federation:
         self.exchange.rows.extra[table].append(block | {name: np.array(value) for name, value in columns.items()})
 
     def available(self) -> Ids:
-        """The clients that hold data and are online and idle."""
+        """The clients that hold data and are online, and have no job that runs or has yet to be received."""
         return self._roster.available()
 
     def is_available(self, clients: ArrayLike | None = None) -> NDArray[np.bool_]:
@@ -98,12 +98,12 @@ class Federation:
         return self._roster.is_available(None if clients is None else np.asarray(clients, dtype=np.int64))
 
     def any_available(self) -> bool:
-        return self._roster.any_available(len(self.exchange.books.flight))
+        return self._roster.any_available(self.in_flight)
 
     @property
     def all_available(self) -> bool:
         """A quick test that every client with data is available. False only means that some may not be."""
-        return self._world.always_online and not self.exchange.books.flight
+        return self._world.always_online and not self.in_flight
 
     def everyone(self) -> Selection:
         """All clients that hold data, available or not."""
@@ -122,7 +122,12 @@ class Federation:
         """Let time pass until a job ends, one of `clients` (by default, anyone) comes online, or the time `until`."""
         online = self._roster.next_online(None if clients is None else np.asarray(clients, dtype=np.int64))
         if online is None and not self.exchange.books.flight and until is None:
-            raise RunEnded("stalled", "the method finds nobody to contact, and no other client will come online")
+            cause = (
+                "it has yet to receive the replies that have come"
+                if self.in_flight
+                else "no other client will come online"
+            )
+            raise RunEnded("stalled", f"the method finds nobody to contact, and {cause}")
         self.exchange.advance(online if until is None else min(ticks(until), online or ticks(until)))
 
     def send(
@@ -135,6 +140,7 @@ class Federation:
         clients, capacity = selection.distinct(), self.setting.capacity
         if not self._roster.is_available(selection.clients).all():
             raise ValueError("a job was sent to a client that is busy, offline or empty: choose from fed.available()")
+        self._roster.awaited[selection.clients] = True
         return [
             reply
             for first in range(0, len(clients), capacity)
@@ -153,11 +159,15 @@ class Federation:
                 break
             if not self.exchange.advance(None if until is None else ticks(until)):
                 break
-        return self.exchange.take() if inbox else None
+        if not inbox:
+            return None
+        self._roster.awaited[inbox[0].client] = False
+        return self.exchange.take()
 
     def cancel(self, client: int) -> None:
         """Give up a job that has not been received, and free its client. What it has spent stays spent."""
         self.exchange.cancel(client)
+        self._roster.awaited[client] = False
 
     async def use(self, replies: list[Reply], ahead: bool = False) -> None:
         """Mark arrived replies as used in this round, and compute their numbers.
@@ -259,6 +269,9 @@ class Federation:
     def restore(self, snapshot: tuple[Any, ...]) -> None:
         self.model, self.exchange.books, world, self._streams = snapshot
         self._world.restore(world)
+        books = self.exchange.books
+        awaited = [*books.inbox, *(reply for reply in books.flight.values() if reply.heard is None)]
+        self._roster.awaited[[reply.client for reply in awaited]] = True
 
     def _next_contact(self, todo: deque[int]) -> list[int]:
         """Take as many available clients off the queue as one contact can reach."""

@@ -8,21 +8,23 @@ from fedsim_des.world.world import World
 
 
 class Roster:
-    """A client is available if it holds data, is online, and has no job that the server knows to be running."""
+    """A client is available if it holds data, is online, and has no job that is running or has yet to be received."""
 
     def __init__(self, world: World, shares: NDArray[np.float64]) -> None:
         self.world = world
         self.holds_data = shares > 0
         self.members = np.flatnonzero(self.holds_data)
+        self.awaited = np.zeros(len(shares), bool)
+        """Whether `receive` has yet to give each client's job, which may have ended and wait in the inbox."""
         self._present, self._present_at = self.holds_data, -1
 
     def is_available(self, clients: Ids | None = None) -> NDArray[np.bool_]:
         if clients is None:
-            return self._all_present() & ~self.world.busy
+            return self._all_present() & ~(self.world.busy | self.awaited)
         world = self.world
         known = world.always_online or self._present_at == world.now
         present = self._present[clients] if known else self.holds_data[clients] & world.online(clients)
-        return present & ~world.busy[clients]
+        return present & ~(world.busy[clients] | self.awaited[clients])
 
     def available(self) -> Ids:
         return np.flatnonzero(self.is_available())
