@@ -5,18 +5,28 @@ from typing import Literal
 
 import numpy as np
 
+from fedsim_des.algorithms.absentees import Absentees
 from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted
 from fedsim_des.algorithms.local import LocalTraining
 from fedsim_des.algorithms.table import Table, descent_of
 from fedsim_des.algorithms.turns import Measures, Turns
 from fedsim_des.core.options import Count
-from fedsim_des.core.work import Descend, Vector
+from fedsim_des.core.work import Descend, Statistic, Vector
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
 
 Part = Literal[
-    "correction", "folding", "restarts", "capping", "times", "importance", "damping", "cancelling", "averaging"
+    "correction",
+    "fading",
+    "folding",
+    "restarts",
+    "capping",
+    "times",
+    "importance",
+    "damping",
+    "cancelling",
+    "averaging",
 ]
 RECENCY = 8
 """The model is a mean of the iterates, with round r weighted by about r to this power."""
@@ -24,6 +34,9 @@ LEASH = 1.5
 """A corrected job that moves this many times as far as a plain one is discarded, and its client starts afresh."""
 MOST_PULL = 2
 """The rate is cut, by half at most, if the typical correction would move a client further than this many plain jobs."""
+REVIEWS = 4
+"""The stored gradients that are weighed anew for each reply."""
+LOSS: frozenset[Statistic] = frozenset({"loss"})
 LATEST = 1e9
 """A job that would be given up later than this many seconds is never given up."""
 
@@ -45,6 +58,7 @@ class TimeAwareState(State):
     """The iterate, which every reply moves. The model `x` is its average."""
     variates: Table
     turns: Turns
+    absentees: Absentees
     sent: dict[int, Sent] = field(default_factory=dict)
     replies: int = 0
 
@@ -53,7 +67,7 @@ class TimeAware(LocalTraining, kind="time_aware"):
     """Asynchronous SCAFFOLD (Karimireddy et al. 2020) at FedAvg's traffic, with turns given by worth and speed.
 
     Client i keeps c_i, its mean gradient in its last job; the server keeps a copy, and c, their weighted mean
-    over the clients that have replied or are online.
+    over the clients that have replied or are online. There, an absent client's c_i fades as the model moves along it.
     A free place goes to a client drawn in proportion to `p_i G_i / sqrt(t_i)`. It is sent one vector,
     `s = z - (steps - 1) lr c`, repeats `y -= lr (grad f_i(y) - c_i)` from there, and returns y. With c as it was then,
 
@@ -80,10 +94,13 @@ class TimeAware(LocalTraining, kind="time_aware"):
 
     async def init(self, fed: Federation) -> TimeAwareState:
         x = fed.model.x
-        return TimeAwareState(x, x, Table.filled(0 * x), Turns.blank(fed.clients))
+        absentees = Absentees(0 * x, asks_loss=self._has("fading") and not fed.all_available)
+        return TimeAwareState(x, x, Table.filled(0 * x), Turns.blank(fed.clients), absentees)
 
     async def step(self, state: TimeAwareState, fed: Federation) -> TimeAwareState:
         state.turns.take_census(fed, state.sent)
+        if self._has("fading") and len(state.z):
+            state.absentees.review(fed, state.variates, state.turns, state.sent, state.z, REVIEWS * self.cohort)
         while state.replies < (fed.round + 1) * self.cohort:
             reply = self._next_reply(state, fed)
             await fed.use([reply], ahead=True)
@@ -92,10 +109,12 @@ class TimeAware(LocalTraining, kind="time_aware"):
         return replace(state, x=state.x + newest * (state.z - state.x))
 
     def _assign(self, state: TimeAwareState, fed: Federation, client: int) -> Descend:
-        work = descent_of(self.descent(fed, state.z), client)
+        absentees = state.absentees
+        work = descent_of(self.descent(fed, state.z, statistics=LOSS if absentees.asks_loss else frozenset()), client)
         own, usual = state.variates[client], state.turns.typical
         # Counted as zeros, the clients that cannot be asked would shrink every step to the others' share.
-        c = state.variates.mean / state.turns.share_in_reach
+        counted = max(state.turns.share_in_reach - absentees.share, float(fed.shares[client]))
+        c = (state.variates.mean - absentees.excess) / counted
         # Corrections hold clients where their losses curve most, and there a rate that FedAvg bears can be too high.
         if usual.reach and self._has("capping"):
             work = replace(work, lr=min(work.lr, max(work.lr / 2, MOST_PULL * usual.reach / usual.pull)))
@@ -116,7 +135,7 @@ class TimeAware(LocalTraining, kind="time_aware"):
         reach = turns.of(client).reach if client in variates.rows else moved
         # On a loss that is not convex, c_i can push its client uphill, grow from that, and push harder.
         if client in variates.rows and self._has("restarts") and not moved <= LEASH * max(reach, turns.typical.reach):
-            variates.put(fed, client, variates.blank)
+            state.absentees.renew(fed, variates, client, variates.blank, sent.origin, None)
             del variates.rows[client]
             reply.outcome = "late"
             return
@@ -124,7 +143,7 @@ class TimeAware(LocalTraining, kind="time_aware"):
             gradient = -update / h - work.shift
             importance = float(np.linalg.norm(gradient - variates[client]))
             if self._has("correction"):
-                variates.put(fed, client, gradient)
+                state.absentees.renew(fed, variates, client, gradient, sent.origin, reply.numbers.loss)
         state.replies += 1
         lag, pull = state.replies - sent.replies, work.steps * float(np.linalg.norm(variates[client]))
         turns.note(fed, client, Measures(reply.duration, importance, lag, reach, pull))

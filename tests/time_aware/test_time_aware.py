@@ -1,8 +1,12 @@
 """time_aware: a hand-worked run, its fixed point, and its three rules."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
+import torch
 
+from fedsim_des.algorithms.absentees import Absentees
 from fedsim_des.algorithms.time_aware import TimeAware
 from fedsim_des.testing import check_algorithm
 
@@ -182,3 +186,60 @@ def test_new_clients_come_first(timeline, clients):
 )
 def test_the_contract(options):
     check_algorithm("time_aware", **options)
+
+
+def leaving(stay, leave, after):
+    windows = {"kind": "windows", "online": [[0, after]]}
+    return [{"count": stay, "compute": "1s"}, {"count": leave, "compute": "1s", "availability": windows}]
+
+
+def test_a_departed_gradient_is_followed_until_its_loss_is_used_up(regression):
+    # The client that stays has a loss of 0 everywhere. The other leaves with (w - 2)^2 = 4 and a slope of -4 at w = 0.
+    # The parabola through those that ends at 0 is that loss itself, so the model stops at 2.
+    rows = np.array([[0.0], [1.0]]), np.array([0.0, 2.0]), np.arange(2)
+    options = {"fleet": leaving(1, 1, "1.5s"), "stop": {"rounds": 150}, "cohort": 2, "lr": 0.1}
+    assert regression(*rows, **options, without=["restarts"])[1] == pytest.approx([2], abs=1e-3)
+    assert regression(*rows, **options, without=["restarts", "fading"])[1] > 20
+
+
+def lowered(outputs, targets):
+    return torch.nn.functional.cross_entropy(outputs, targets, reduction="none") - 100
+
+
+def test_it_keeps_what_it_learnt_from_clients_that_left(simulate):
+    scenario = {
+        "problem": {"data": "digits", "partition": "classes"},
+        "fleet": leaving(6, 18, "20s"),
+        "defaults": {"local_steps": 10, "batch_size": 16, "lr": 0.1},
+        "methods": {"time_aware": {"cohort": 6}, "fedbuff": {"concurrency": 6, "buffer": 6}},
+        "stop": {"time": "200s"},
+        "evaluate": {"every": "20s", "metrics": ["test_accuracy"]},
+    }
+    accuracy = simulate(scenario).metrics.groupby("method")["test_accuracy"]
+    assert accuracy.last()["time_aware"] >= max(accuracy.max()["time_aware"] - 0.03, accuracy.last()["fedbuff"])
+
+
+def test_a_constant_in_the_loss_changes_nothing(simulate):
+    def model(**loss):
+        problem = {"data": "digits", "dtype": "float64", **loss}
+        scenario = {"problem": problem, "fleet": leaving(2, 6, "4s"), "stop": {"rounds": 30}}
+        return simulate(scenario | {"methods": {"time_aware": {"cohort": 2, "lr": 0.5}}}).model("time_aware")["weight"]
+
+    assert model(loss=lowered).numpy() == pytest.approx(model().numpy(), abs=1e-8)
+
+
+def test_a_round_weighs_a_few_absentees_however_many_there_are(simulate, monkeypatch):
+    weighed, weigh = Counter(), Absentees._weigh
+    monkeypatch.setattr(Absentees, "_weigh", lambda *given: weighed.update([given[1].round]) or weigh(*given))
+    scenario = {"problem": {"data": "digits"}, "fleet": leaving(2, 198, "50s"), "stop": {"rounds": 70}}
+    simulate(scenario | {"methods": {"time_aware": {"cohort": 2}}})
+    assert 8 <= max(weighed.values()) <= 10
+
+
+@pytest.mark.parametrize("method", [TIMING | {"cohort": 3}, {"algorithm": "fedasync", "concurrency": 3}])
+def test_a_client_whose_reply_waits_gets_no_second_job(timeline, method):
+    fleet, server = {"compute": {"kind": "exponential", "mean": "1s"}}, {"aggregation_time": "2s"}
+    jobs = timeline(fleet, {"rounds": 30}, method, clients=4, server=server).jobs.sort_values("start")
+    applied = (jobs["round"] + jobs["staleness"]).groupby(jobs["client"]).shift()
+    assert applied.notna().sum() > 20
+    assert not (jobs["round"] < applied).any()
