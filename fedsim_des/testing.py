@@ -48,11 +48,12 @@ ROUGH = {
     "problem": {"partition": {"kind": "dirichlet", "alpha": 0.1}},
     "fleet": {
         "availability": {"kind": "markov", "mean_online": "5s", "mean_offline": "2s"},
-        "dropout": {"probability": 0.4},
+        "dropout": {"probability": 0.5},
         "stragglers": {"probability": 0.2, "slowdown": 3},
     },
+    "server": {"ingress": "16kB/s", "egress": "100kB/s", "aggregation_time": "100ms", "detect_after": "20ms"},
 }
-"""Laid over `STUDY`: some clients are empty, and all go offline, drop jobs and straggle."""
+"""Laid over `STUDY`: some clients are empty, all go offline, drop jobs and straggle, and the server is slow."""
 
 
 class ContractError(AssertionError):
@@ -114,6 +115,11 @@ class Outcome:
     def of_seed(self, seed: int) -> dict[str, pd.DataFrame]:
         return {name: table[table["seed"] == seed].reset_index(drop=True) for name, table in self.tables.items()}
 
+    def check_tables(self) -> None:
+        """Raise `ContractError` unless each run's tables agree with each other and with the clock."""
+        for seed in self.tables["runs"]["seed"]:
+            _check_run(**self.of_seed(seed))
+
 
 @dataclass
 class Contract:
@@ -137,6 +143,7 @@ class Contract:
         seeds: tuple[int, ...] = SEEDS,
         timing_only: bool = False,
         resumed: bool = False,
+        endings: tuple[str, ...] = ("budget", "target"),
     ) -> Outcome:
         method = method or self.method
         with warnings.catch_warnings(action="ignore", category=InputWarning), np.errstate(all="ignore"):
@@ -161,7 +168,7 @@ class Contract:
             for name, names in columns.items()
         }
         for status, reason in tables["runs"][["status", "reason"]].to_numpy():
-            _expect(status in ("budget", "target"), f"a run ended as `{status}`: {reason}")
+            _expect(status in endings, f"a run ended as `{status}`: {reason}")
         return Outcome(tables, [run.fed.model.x for run in driver.runs], first, setup.setting.payload)
 
     def learns(self) -> None:
@@ -172,11 +179,10 @@ class Contract:
 
     def spends_as_declared(self) -> None:
         """Its contacts and bytes are as declared, and add up to its totals."""
+        self.calm.check_tables()
         own = self.calm.of_seed(SEEDS[0])
         contacts, jobs, (run,) = own["contacts"], own["jobs"], own["runs"].to_dict("records")
-        _expect(math.isclose(contacts["cost"].sum(), run["cost"]), "the contacts do not add up to the cost")
         moved = jobs[["bytes_down", "bytes_up"]]
-        _expect(math.isclose(moved.sum().sum(), run["bytes"]), "the jobs do not add up to the bytes")
         made = contacts.loc[contacts["round"] == run["rounds"], "strategy"].value_counts().to_dict()
         _expect(self.contacts in (None, made), f"the last round's contacts were {made}")
         sent = (moved[jobs["round"] == run["rounds"]].sum() / self.calm.payload).tolist()
@@ -196,11 +202,16 @@ class Contract:
         _expect(np.allclose(alone.models[0], self.calm.models[1], rtol=1e-7, atol=1e-9), "the final models differ")
 
     def survives(self) -> None:
-        """It carries on through dropouts, absences and empty clients, with one job at a time on a client."""
-        jobs = self.rough.tables["jobs"].sort_values(["seed", "client", "start", "end"])
-        _expect((jobs["outcome"] == "used").any(), "it used no reply")
-        previous_end = jobs.groupby(["seed", "client"])["end"].shift()
-        _expect(not (jobs["start"] < previous_end).any(), "a client had two jobs at once")
+        """It carries on through dropouts, absences, empty clients and a slow server."""
+        _expect((self.rough.tables["jobs"]["outcome"] == "used").any(), "it used no reply")
+        self.rough.check_tables()
+
+    def outlasts(self) -> None:
+        """When half the clients leave for good, it carries on, or waits for them and ends as `stalled`."""
+        leave = max(self.calm.tables["runs"]["time"].min() / 3, 1e-3)
+        group = merge(self.study, {"fleet": {"count": None, "share": 0.5}})["fleet"]
+        leavers = group | {"name": "leavers", "availability": {"kind": "windows", "online": [[0, float(leave)]]}}
+        self.run({"fleet": [group, leavers]}, endings=("budget", "target", "stalled")).check_tables()
 
     def resumes(self) -> None:
         """Saved and restored after every step, it equals the unbroken run bit for bit."""
@@ -231,6 +242,7 @@ PROMISES = (
     Contract.repeats,
     Contract.batches,
     Contract.survives,
+    Contract.outlasts,
     Contract.resumes,
     Contract.stands_still,
     Contract.times_alike,
@@ -240,6 +252,41 @@ PROMISES = (
 def _expect(holds: Any, otherwise: str) -> None:
     if not holds:
         raise ContractError(otherwise)
+
+
+def _check_run(jobs: pd.DataFrame, contacts: pd.DataFrame, metrics: pd.DataFrame, runs: pd.DataFrame) -> None:
+    (run,) = runs.to_dict("records")
+
+    def numbers(table: pd.DataFrame, *columns: str) -> Any:
+        return np.array([table[column].to_numpy(float, na_value=np.nan) for column in columns])
+
+    _expect(math.isclose(contacts["cost"].sum(), run["cost"]), "the contacts do not add up to the cost")
+    moved = numbers(jobs, "bytes_down", "bytes_up")
+    _expect((moved >= 0).all() and math.isclose(moved.sum(), run["bytes"]), "the jobs do not add up to the bytes")
+    for total in ("energy", "money"):
+        # Idle clients and the server may spend besides.
+        spent = numbers(jobs, total)
+        _expect(pd.isna(run[total]) or (spent >= 0).all(), f"a job's {total} is missing or negative")
+        _expect(pd.isna(run[total]) or spent.sum() <= run[total] * (1 + 1e-9), f"the jobs exceed the run's {total}")
+
+    marks = numbers(jobs, "start", "download_end", "compute_end", "end")
+    _expect(not (marks < np.fmax.accumulate(marks)).any(), "a job's phases are out of order")
+    _expect((marks[-1] <= run["time"]).all(), "a job outlasts its run")
+    client, start, end = numbers(jobs.sort_values(["client", "start", "end"]), "client", "start", "end")
+    _expect(not ((client[1:] == client[:-1]) & (start[1:] < end[:-1])).any(), "a client had two jobs at once")
+
+    used, (weight, staleness) = (jobs["outcome"] == "used").to_numpy(), numbers(jobs, "weight", "staleness")
+    _expect(np.isfinite(marks[:, used]).all() and (staleness[used] >= 0).all(), "a job was used before it arrived")
+    _expect(not weight[~used].any(), "a job that was not used has a weight")
+
+    contacts, parent = contacts.sort_values("contact"), jobs["contact"].to_numpy(int)
+    _expect(np.array_equal(np.bincount(parent), contacts["clients"]), "the contacts and their jobs do not match")
+    opened, closed = numbers(contacts, "start", "end")[:, parent]
+    _expect((opened == marks[0]).all() and (marks[-1] <= closed)[used].all(), "a job lies outside its contact")
+
+    totals = ("time", "cost", "bytes", "energy", "money")
+    history = np.hstack([numbers(metrics.sort_values("round"), *totals), numbers(runs, *totals)])
+    _expect(not (history < np.fmax.accumulate(history, axis=1) * (1 - 1e-9)).any(), "a total falls during the run")
 
 
 def _same_bits(one: Outcome, other: Outcome) -> None:
