@@ -8,11 +8,13 @@ from typing import Any
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import preload
+from fedsim_des.core.operations import Operations
 from fedsim_des.core.options import plain
 from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.operations import count_operations
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
@@ -37,6 +39,8 @@ class Setup:
     names: dict[str, list[Any] | None]
     """The first seed's `class_names` and `feature_names`."""
     notes: tuple[str, ...]
+    operations: Operations | None = None
+    """The model's, if some group's compute follows it."""
 
     @property
     def light(self) -> bool:
@@ -56,7 +60,7 @@ class Setup:
         return problem.instance(self.setting.clients, self.instance_seed(seed)) if problem else None
 
     def fleet(self, seed: int) -> Fleet:
-        return _fleet(self.scenario, self.setting.clients, self.instance_seed(seed))
+        return _fleet(self.scenario, self.setting.clients, self.instance_seed(seed), self.operations)
 
     def portable(self) -> "Setup":
         """The same, needing no file."""
@@ -83,7 +87,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
     with point.origin.located():
         clients = _count_clients(scenario)
         seed = scenario.seeds[0] if scenario.instance == "per_seed" else scenario.instance
-        fleet = _fleet(scenario, clients, seed)
+        operations = _operations(scenario, clients, seed)
+        fleet = _fleet(scenario, clients, seed, operations)
         timed_clients = _timed_clients(scenario, fleet)
         _check_stop(scenario, fleet, timed_clients, timing_only)
         known: tuple[str, ...] = ()
@@ -119,7 +124,9 @@ def prepare(point: Point, timing_only: bool) -> Setup:
     columns = (*["name"] * bool(named), *(name for name in fleet.columns() if name != "group"))
     names = {key: _listed(getattr(instance, key, None)) for key in ("class_names", "feature_names")}
     metrics = () if timing_only else metrics
-    return Setup(point.values, scenario, setting, metrics, known, data_bytes, columns, names, tuple(fleet.notes))
+    return Setup(
+        point.values, scenario, setting, metrics, known, data_bytes, columns, names, tuple(fleet.notes), operations
+    )
 
 
 def _listed(names: Sequence[Any] | None) -> list[Any] | None:
@@ -127,12 +134,21 @@ def _listed(names: Sequence[Any] | None) -> list[Any] | None:
     return None if names is None or isinstance(names, range) else list(names)
 
 
-def _fleet(scenario: Scenario, clients: int, seed: int) -> Fleet:
+def _operations(scenario: Scenario, clients: int, seed: int) -> Operations | None:
+    """Counting imports torch, so it is done only for a fleet that needs it."""
+    if not ((problem := scenario.problem) and any(group.follows_model for group in scenario.fleet)):
+        return None
+    instance = problem.instance(clients, seed)
+    problem.check(instance)
+    return count_operations(problem, instance)
+
+
+def _fleet(scenario: Scenario, clients: int, seed: int, operations: Operations | None) -> Fleet:
     """The names take an instance to find. Only traces use them, and generated clients have none."""
     problem, names = scenario.problem, None
     if problem and isinstance(problem.data, Stored) and any(group.reads_traces() for group in scenario.fleet):
         names = problem.instance(clients, seed).client_names
-    return Fleet(scenario.fleet, clients, seed, names)
+    return Fleet(scenario.fleet, clients, seed, names, operations)
 
 
 def _count_clients(scenario: Scenario) -> int:
@@ -147,7 +163,7 @@ def _timed_clients(scenario: Scenario, fleet: Fleet) -> int:
     server = scenario.server
     if server.aggregation_time or server.ingress or server.egress:
         return fleet.clients
-    return int((fleet.nominal_times(1, 1, 1, 1, 1) > 0).sum())
+    return fleet.timed_clients()
 
 
 def _check_stop(scenario: Scenario, fleet: Fleet, timed_clients: int, timing_only: bool) -> None:

@@ -24,6 +24,8 @@ class Curve:
 
     mean: float
     """A typical value, for estimates."""
+    peak = math.inf
+    """No value is greater."""
 
     def segment(self, time: int) -> tuple[float, int]:
         """The value at `time`, and a later tick until which it holds."""
@@ -68,6 +70,7 @@ class Table(Curve):
         self._edges: list[int] = edges.tolist()
         self._values: list[float] = values.tolist()
         self._done: list[float] = done.tolist()
+        self.peak = max(self._values)
         last = -1 if self.period else -2
         self.mean = self._done[last] / self._edges[last] if self._done[last] else self._values[-1]
 
@@ -110,6 +113,21 @@ class Table(Curve):
         return max(until, laps * (self.period or 0) + min(time, self._edges[index + 1]))
 
 
+ONE = Table(np.zeros(1, np.int64), np.ones(1))
+
+
+@dataclass(slots=True)
+class Product(Curve):
+    """Two curves, multiplied."""
+
+    first: Curve
+    second: Curve
+
+    def segment(self, time: int) -> tuple[float, int]:
+        (value, until), (factor, end) = self.first.segment(time), self.second.segment(time)
+        return value * factor, min(until, end)
+
+
 @dataclass(slots=True)
 class Shifted(Curve):
     """A curve that is `offset` ticks ahead of the clock."""
@@ -118,7 +136,7 @@ class Shifted(Curve):
     offset: int
 
     def __post_init__(self) -> None:
-        self.mean = self.curve.mean
+        self.mean, self.peak = self.curve.mean, self.curve.peak
 
     def _back(self, time: int) -> int:
         return time - self.offset if time < NEVER else NEVER

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -11,18 +11,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.units import parse_quantity
+from fedsim_des.core.operations import Operations
+from fedsim_des.core.units import NS, parse_quantity
 from fedsim_des.world.distributions import Drawn
 from fedsim_des.world.draws import Site
 from fedsim_des.world.groups import Alone, FleetSpec, Group, Server
 from fedsim_des.world.levels import Key, Source
 from fedsim_des.world.presence import Presence
 from fedsim_des.world.profiles import Profile
-from fedsim_des.world.values import Value, draw, unit
+from fedsim_des.world.stages import COMPUTE, DELAYS, DOWNLOAD, OVERHEAD, UPLOAD, Stages, quotients
+from fedsim_des.world.values import Value, draw
 
 __all__ = ["Fleet", "FleetSpec", "Group", "Server"]
 
-LINKS = ("download", "upload")
+LINKS = {"download": DOWNLOAD, "upload": UPLOAD}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Part:
     first: int
     count: int
     seed: int
+    stages: Stages
     client_names: Sequence[Any] | None = None
     _lasting: dict[str, Drawn] = field(default_factory=dict)
 
@@ -54,7 +57,7 @@ class Part:
 
     def divides(self, name: str) -> bool:
         """Whether a larger value of this key makes a job shorter."""
-        return name == "speed" or (name in LINKS and self.group.is_rate(name))
+        return name == "speed" or (name in ("compute", *LINKS) and self.group.is_rate(name))
 
     def base(self, name: str, value: Value | Profile, run_seed: int | None = None) -> Drawn:
         """A key's values, before any profile multiplies them."""
@@ -71,20 +74,37 @@ class Part:
         if not isinstance(value, Profile):
             return base
         means = value.means(self.site(f"{name} profile"))
-        return base * means if self.divides(name) else _ratio(base, means)
+        return base * means if self.divides(name) else quotients(base, means)
 
-    def column(self, name: str) -> str:
-        """A key's column in the `clients` table, which tells its unit."""
-        if name == "compute":
-            return name + {"s/step": "_per_step", "s/sample": "_per_sample"}.get(unit(self.group.compute), "")
-        return f"{name}_rate" if name in LINKS and self.group.is_rate(name) else name
+    def columns(self, typical: dict[str, np.ndarray]) -> dict[str, Any]:
+        """The typical values under the names of the `clients` table, which tell their units."""
+        columns: dict[str, Any] = {}
+        for name, values in typical.items():
+            if name == "compute" and self.group.follows_model:
+                _, per_step, per_sample = self.stages.units[0]
+                if self.divides(name):
+                    columns |= {"compute_rate": values, "compute_per_sample": quotients(per_sample, values)}
+                else:
+                    columns |= {"compute_per_step": per_step, "compute_per_sample": per_sample}
+            elif name == "compute":
+                columns[name + {"s/step": "_per_step", "s/sample": "_per_sample"}.get(self.group.compute_unit, "")] = (
+                    values
+                )
+            elif name not in ("overhead", "power_idle") or values.any():
+                columns[f"{name}_rate" if name in LINKS and self.divides(name) else name] = values
+        return columns
 
 
 class Fleet:
     """The clients that one seed draws. It never changes, so the runs of all methods share it."""
 
     def __init__(
-        self, groups: tuple[Group, ...], clients: int, seed: int, client_names: Sequence[Any] | None = None
+        self,
+        groups: tuple[Group, ...],
+        clients: int,
+        seed: int,
+        client_names: Sequence[Any] | None = None,
+        operations: Operations | None = None,
     ) -> None:
         self.clients = clients
         self.parts: list[Part] = []
@@ -94,13 +114,21 @@ class Fleet:
         counts = _counts(groups, clients)
         for index, (group, first) in enumerate(zip(groups, accumulate(counts, initial=0), strict=False)):
             name = group.name or ("all" if len(groups) == 1 else f"group{index}")
+            if counts[index] and group.follows_model and operations is None:
+                key = "device" if group.compute is None else "compute"
+                raise InputError(
+                    "this makes compute time follow the model, so it needs a `problem`, even timing-only; "
+                    "without one, give `compute` a time, such as 20ms/step",
+                    (*_key(groups, index), key),
+                )
             if counts[index]:
-                self._add(Part(group, name, first, counts[index], seed, client_names), _key(groups, index))
+                part = Part(group, name, first, counts[index], seed, Stages(group, operations), client_names)
+                self._add(part, _key(groups, index))
             else:
                 self.notes.append(f"group '{name}' has no clients")
         self.notes = list(dict.fromkeys(self.notes))
         present = [part.group for part in self.parts]
-        self.has_power = any(group.power for group in present)
+        self.has_power = any(group.watts for group in present)
         self.has_price = any(group.price for group in present)
         self.needs_payload = any(group.is_rate(link) for group in present for link in LINKS) or any(
             np.any(typical.get("price_per_byte", 0)) for typical in self._typical
@@ -129,8 +157,8 @@ class Fleet:
         names = np.array([part.name for part in self.parts], object)
         columns = {"group": np.repeat(names, [part.count for part in self.parts])}
         for part, typical in zip(self.parts, self._typical, strict=True):
-            for name, values in typical.items():
-                column = columns.setdefault(part.column(name), np.full(self.clients, np.nan))
+            for name, values in part.columns(typical).items():
+                column = columns.setdefault(name, np.full(self.clients, np.nan))
                 column[part.first : part.first + part.count] = values
         return columns
 
@@ -160,25 +188,35 @@ class Fleet:
             ]
         )
 
-    def _nominal(self, *job: ArrayLike) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any], np.ndarray]]:
+    def step_times(self, batch: int) -> list[np.ndarray]:
+        """For each group, its clients' typical seconds for a training step on this many samples."""
+        return [
+            part.stages.work([typical[name] for name in DELAYS], 1, batch, False, 0, 0, 1, 1, quotients)[COMPUTE] / NS
+            for part, typical in zip(self.parts, self._typical, strict=True)
+        ]
+
+    def timed_clients(self) -> int:
+        """How many clients' jobs take any time."""
+        return sum(int((sum(phases.values()) > 0).sum()) for _, phases, _ in self._nominal(1, 1, 1, 1, 1, ideal=True))
+
+    def _nominal(
+        self, *job: ArrayLike, ideal: bool = False
+    ) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any], np.ndarray]]:
+        """For each group: its typical values, the seconds of each phase of the job, and the job's bytes."""
         for part, typical in zip(self.parts, self._typical, strict=True):
             own = slice(part.first, part.first + part.count)
             steps, samples, down, up, payload = (np.broadcast_to(each, self.clients)[own] for each in job)
-            units = {"s/step": steps, "s/sample": samples}.get(unit(part.group.compute), steps > 0)
-            slow = part.group.stragglers
+            slow, sender = part.group.stragglers, None if ideal else part.group.transport.sender()
             stretch = 1 + slow.probability * (slow.slowdown - 1) if slow else 1
-            phases = {"compute": _ratio(typical["compute"] * units * stretch, typical["speed"])}
-            for link, size in zip(LINKS, (down, up), strict=True):
-                rate = part.group.is_rate(link)
-                moving = _ratio(size, typical[link]) if rate else _product(size / payload, typical[link])
+            delays = [typical[name] for name in DELAYS]
+            work = part.stages.work(delays, steps, samples, False, down, up, payload, stretch, quotients)
+            phases = {"compute": (work[OVERHEAD] + work[COMPUTE]) / NS}
+            for (link, stage), size in zip(LINKS.items(), (down, up), strict=True):
+                moving = work[stage] / NS
+                if sender and part.group.is_rate(link) and (sender.loss or typical["latency"].any()):
+                    moving = np.vectorize(cache(sender.typical), [float])(size, typical[link], 2 * typical["latency"])
                 phases[link] = typical["latency"] + moving
             yield typical, phases, down + up
-
-
-def _ratio(work: Any, rate: Any) -> np.ndarray:
-    """No work takes no time, even at a rate of zero."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(work == 0, 0.0, work / rate)
 
 
 def _product(factor: Any, time: Any) -> np.ndarray:

@@ -1,14 +1,15 @@
-"""A job on its way through its five stages: latency, download, compute, latency, upload."""
+"""A job on its way through its six stages: latency, download, overhead, compute, latency, upload."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any
 
 from fedsim_des.core.units import NS
 from fedsim_des.world.curves import NEVER, Curve
 from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.link import BYTE, SharedLink
-
-DOWNLOAD, COMPUTE, UPLOAD, STAGES = 1, 2, 4, 5
+from fedsim_des.world.stages import COMPUTE, DOWNLOAD, STAGES, UPLOAD
 
 
 class Flight:
@@ -18,7 +19,8 @@ class Flight:
     curve. Nothing of that reaches the job's record before its time.
     """
 
-    curves: Sequence[Curve | None] = (None,) * STAGES
+    windowed: Sequence[float] = (0,) * STAGES
+    """The rate of each stage that waits for a transport's windows, and 0 for the others."""
     death = NEVER
     """When its client fails or goes offline."""
     doomed = False
@@ -28,13 +30,17 @@ class Flight:
     """What partial work cuts it to."""
     left: int | None = None
     """What remained of its transfer when it was last off the shared link."""
+    held_back = waits_until = 0
+    """How much of that is not on the link yet, and the tick at which the transfer comes back to it."""
     paused: tuple[int, float] | None = None
     """How far ahead a long stage has been worked out, and the work left then."""
     power: Sequence[float] | None = None
     price: Sequence[float] | None = None
 
-    def __init__(self, job: Job, work: list[float], links: Sequence[SharedLink | None]) -> None:
-        self.job, self.links = job, links
+    def __init__(
+        self, job: Job, work: list[float], links: Sequence[SharedLink | None], curves: Sequence[Curve | None]
+    ) -> None:
+        self.job, self.links, self.curves = job, links, curves
         self.work = work
         """The ticks that each stage takes where its curve is 1."""
         self.marks = [job.start]
@@ -44,17 +50,18 @@ class Flight:
         """Extend the marks up to a shared link or a pause. `steady` promises no curve and no such link."""
         marks, time = self.marks, self.marks[-1]
         if steady and not self.doomed and self.job.finish_by is None and sum(self.work) < NEVER:
-            latency, down, compute, _, up = map(round, self.work)
-            loaded = time + latency + down
-            computed = loaded + compute
-            marks += time + latency, loaded, computed, computed + latency, computed + latency + up
+            self._plan_steady()
             return
         for stage in range(len(marks) - 1, self.stages):
             if time >= NEVER:
                 return
             if stage == COMPUTE and self.job.finish_by is not None and not self.paused:
                 self._cut_steps(time, self.job.finish_by)
-            if not (self.links[stage] or self.curves[stage] or self.doomed):
+            if self.windowed[stage]:
+                if not (self.links[stage] or self.paused) and (end := self._direct(stage, time)) is not None:
+                    marks.append(time := end)
+                    continue
+            elif not (self.links[stage] or self.curves[stage] or (self.doomed and stage == self.stages - 1)):
                 marks.append(time := time + round(min(self.work[stage], NEVER)))
                 continue
             if self.shares(stage):
@@ -66,12 +73,33 @@ class Flight:
                 return
             marks.append(time)
 
-    def catch_up(self, marks: list[int]) -> None:
-        """Take over the marks that a saved flight had reached."""
-        while len(self.marks) < len(marks):
+    def _plan_steady(self) -> None:
+        latency, down, overhead, compute, _, up = map(round, self.work)
+        asked = self.marks[0] + latency
+        ready = asked + down + overhead
+        sending = ready + compute + latency
+        self.marks += asked, asked + down, ready, ready + compute, sending, sending + up
+
+    def _direct(self, stage: int, start: int) -> int | None:
+        """The end of a `windowed` stage on a lone link, if a closed form gives it."""
+        return None
+
+    def _curve(self, stage: int) -> Curve | None:
+        """What a stage's work is integrated over."""
+        return self.curves[stage]
+
+    def snapshot(self) -> list[Any]:
+        # What a transfer has left is too large an integer for most formats.
+        return [list(self.marks), str(self.unsent() or 0), str(self.held_back), self.waits_until]
+
+    def restore(self, state: list[Any]) -> None:
+        """Take over from a saved flight of the same job."""
+        marks, left, held_back, self.waits_until = state
+        while not self.job.fate and len(self.marks) < len(marks):
             if not self.paused:
                 self.marks.append(marks[len(self.marks)])
             self.plan()
+        self.left, self.held_back = int(left) or None, int(held_back)
 
     def shares(self, stage: int) -> bool:
         """Whether a stage has bytes to move over a shared link."""
@@ -81,6 +109,15 @@ class Flight:
         """What a transfer moves, in the shared link's units."""
         return round(self._size(stage) * self._part(stage) * 10**6) * (BYTE // 10**6)
 
+    def offer(self, stage: int, now: int) -> tuple[int, float, int]:
+        """What to put on the shared link now: an amount, its most bytes a second, and until when that holds."""
+        self.left = self.left or self.amount(stage)
+        return self.left, *self.rate(stage, now)
+
+    def sent(self, stage: int, left: int, now: int) -> None:
+        """Note what remains of the offer, now that it is off the link."""
+        self.left = left + self.held_back or None
+
     def rate(self, stage: int, time: int) -> tuple[float, int]:
         """The bytes a second that the client's own link allows at `time`, and until when."""
         if not self.work[stage]:
@@ -88,8 +125,8 @@ class Flight:
         value, until = curve.segment(time) if (curve := self.curves[stage]) else (1, NEVER)
         return self._size(stage) * NS / self.work[stage] * value, until
 
-    def nominal(self, stage: int, time: int) -> float:
-        """The ticks that a stage takes with the server to itself, were the rate at `time` to last."""
+    def nominal(self, stage: int, time: int, start: int) -> float:
+        """The ticks that a stage takes from `start` with the server to itself, were the rate at `time` to last."""
         ticks, curve, link = self.work[stage], self.curves[stage], self.links[stage]
         if curve and ticks:
             value = curve.segment(time)[0]
@@ -103,7 +140,7 @@ class Flight:
         return self.fraction if stage == self.stages - 1 else 1.0
 
     def _reach(self, stage: int, start: int, work: float) -> tuple[int, float]:
-        curve = self.curves[stage]
+        curve = self._curve(stage)
         if curve and 0 < work < math.inf:
             return curve.reach(start, work)
         return start + round(min(work, NEVER)), 0
@@ -114,11 +151,15 @@ class Flight:
         if steps <= 1 or not work:
             return
 
-        def expected(stage: int, time: int, share: float = 1) -> int:
-            return round(min(self.nominal(stage, time) * share, NEVER))
+        latency = round(min(self.work[UPLOAD - 1], NEVER))
 
-        def spare(time: int) -> int:
-            return finish_by - time - expected(UPLOAD - 1, time) - expected(UPLOAD, time)
+        def spare(time: int, computing: float) -> int:
+            """The ticks for computing from `time`, given the upload that would follow so many."""
+            upload = self.nominal(UPLOAD, time, time + round(min(computing, NEVER)) + latency)
+            return finish_by - time - latency - round(min(upload, NEVER))
+
+        def late(time: int, computing: float) -> bool:
+            return round(min(computing, NEVER)) > spare(time, computing)
 
         if self.curves[COMPUTE] or self.curves[UPLOAD]:
             done, time = 1, start
@@ -126,11 +167,13 @@ class Flight:
                 left = work / steps
                 while left and time < finish_by:
                     time, left = self._reach(COMPUTE, time, left)
-                if time >= finish_by or expected(COMPUTE, time, 1 / steps) > spare(time):
+                if time >= finish_by or late(time, self.nominal(COMPUTE, time, time) / steps):
                     break
                 done += 1
         else:
-            done = min(steps, max(1, math.floor((spare(start) + 0.49) / work * steps)))
+            done = min(steps, max(1, math.floor((spare(start, 0) + 0.49) / work * steps)))
+            if self.windowed[UPLOAD] and late(start, work * (done / steps)):  # Its window shrinks while it computes.
+                done = 1 + bisect_left(range(2, done), True, key=lambda count: late(start, work * (count / steps)))
         self.steps, self.work[COMPUTE] = done, work * (done / steps)
 
     def unsent(self) -> int | None:
@@ -138,7 +181,7 @@ class Flight:
         stage = len(self.marks) - 1
         link = self.links[stage] if stage < self.stages else None
         left = link.left(self.job.id) if link else None
-        return self.left if left is None else left
+        return self.left if left is None else left + self.held_back
 
     def _moved(self, stage: int, time: int) -> float:
         marks, size = self.marks, self._size(stage)
@@ -149,7 +192,7 @@ class Flight:
             return 0.0 if left is None else (self.amount(stage) - left) / BYTE
         if stage + 1 < len(marks) and marks[stage + 1] <= time:
             return size * self._part(stage)
-        curve = self.curves[stage]
+        curve = self._curve(stage)
         done = curve.work(marks[stage], time) if curve else time - marks[stage]
         return size * min(done / self.work[stage], 1)
 

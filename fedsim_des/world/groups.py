@@ -7,16 +7,20 @@ from pydantic import Field, PlainValidator, TypeAdapter, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Options, Probability, plain
-from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate
+from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate, parse_quantity, quantity
 from fedsim_des.world.availability import Availability
+from fedsim_des.world.catalogue import Device
 from fedsim_des.world.distributions import Distribution
 from fedsim_des.world.levels import check_levels
 from fedsim_des.world.profiles import Profile, check_factor
+from fedsim_des.world.tcp import Transport
 from fedsim_des.world.traces import Reader
 from fedsim_des.world.values import FACTOR, Units, Value, Written, names_component, unit
 
 DEFAULT_RATE = "10Mbit/s"
 _LINK = Units(("s", "B/s"), "s")
+_COMPUTE = Units(("s", "s/step", "s/sample", "FLOP/s"), "s")
+_WATTS = Units(("W",), "W")
 
 
 def _as_profile(value: Any) -> Profile | None:
@@ -60,6 +64,21 @@ def _link(value: Any) -> Value | Profile:
     return profile.with_base_in(FACTOR if profile.dimension else _LINK)
 
 
+def _compute(value: Any) -> Value | Profile | None:
+    if (profile := _as_profile(value)) is None:
+        return None if value is None else _COMPUTE.parse(value)
+    if _unit(profile) != "FLOP/s":
+        raise ValueError("only 'speed', 'download' and 'upload', and a 'compute' in FLOP/s, can follow a profile")
+    check_levels(profile, *((("FLOP/s",), None) if profile.dimension else (("",), "")))
+    return profile.with_base_in(FACTOR if profile.dimension else _COMPUTE)
+
+
+def _unit(value: Value | Profile) -> str:
+    if isinstance(value, Profile):
+        return value.dimension or ("" if value.base is None else unit(value.base))
+    return unit(value)
+
+
 def _steady(units: Units) -> PlainValidator:
     def parse(value: Any) -> Value:
         if _as_profile(value) is not None:
@@ -70,7 +89,8 @@ def _steady(units: Units) -> PlainValidator:
 
 
 Link = Annotated[Any, PlainValidator(_link, json_schema_input_type=Written)]
-Watts = Annotated[Any, _steady(Units(("W",), "W"))]
+Watts = Annotated[Any, _steady(_WATTS)]
+Delay = Annotated[Any, _steady(Units(("s",), "s"))]
 
 
 class Stragglers(Options):
@@ -98,14 +118,16 @@ class Dropout(Options):
 
 
 class Power(Options):
-    """A client's power in each phase of a job. An idle client draws none."""
+    """A client's power in each phase of a job, and between jobs."""
 
     compute: Watts = 0
-    """Watts while it computes."""
+    """Watts while it computes, `overhead` included."""
     download: Watts = 0
     """Watts while it downloads, latency and stalls included."""
     upload: Watts = 0
     """Watts while it uploads, latency and stalls included."""
+    idle: Watts = 0
+    """Watts while it is online without a job."""
 
 
 class Price(Options):
@@ -126,14 +148,20 @@ class Group(Options):
     """How many clients it has. One group may give neither this nor `share`, and takes the rest."""
     share: Probability | None = None
     """Its share of all clients."""
-    compute: Annotated[Any, _steady(Units(("s", "s/step", "s/sample"), "s"))] = 0
-    """The compute time: `2s` a job, `20ms/step` or `3ms/sample`."""
+    device: Device | None = None
+    """A name from the catalogue, or the rates that `profile` prints. It supplies `compute` and `power` if left out."""
+    compute: Annotated[Any, PlainValidator(_compute, json_schema_input_type=Written)] = None
+    """The compute time: `2s` a job, `20ms/step`, `3ms/sample`, or a rate of arithmetic such as `20GFLOP/s`."""
+    overhead: Delay = 0
+    """A fixed time in each job, whatever its steps and `speed`: start-up, loading, serialising."""
     download: Link = 0
     """A duration per model-sized vector (`1s`), a rate (`20Mbit/s`), or a profile."""
     upload: Link = 0
     """A duration per model-sized vector (`1s`), a rate (`20Mbit/s`), or a profile."""
-    latency: Annotated[Any, _steady(Units(("s",), "s"))] = 0
-    """The wait before each transfer's first byte."""
+    latency: Delay = 0
+    """The delay one way, which is half the ping: the wait before each transfer's first byte."""
+    transport: Transport = "tcp"  # type: ignore[assignment]
+    """`tcp`, with slow start, or `ideal`, where a transfer has its link's whole rate at once."""
     speed: Annotated[Any, PlainValidator(_speed, json_schema_input_type=Written)] = 1
     """A factor on the compute rate, or a profile of one."""
     stragglers: Stragglers | None = None
@@ -143,7 +171,7 @@ class Group(Options):
     availability: Availability | None = None
     """When its clients are online; always, if left out."""
     power: Power | None = None
-    """Watts in each phase. If no group has it, energy is missing."""
+    """Watts in each phase. If no group has it, nor the server, energy is missing."""
     price: Price | None = None
     """Money per byte and per second. If no group has it, money is missing."""
 
@@ -155,24 +183,42 @@ class Group(Options):
 
     def values(self) -> dict[tuple[str, ...], Value | Profile]:
         """Every value that is drawn for its clients, by the path of its key."""
-        own = {(key,): getattr(self, key) for key in ("compute", "download", "upload", "latency", "speed")}
-        return own | {(block, key): value for block in ("power", "price") for key, value in getattr(self, block) or ()}
+        own = {(key,): getattr(self, key) for key in ("compute", "download", "upload", "latency", "speed", "overhead")}
+        if self.compute is None:  # A device's seconds count once.
+            own["compute",] = parse_quantity(int(self.device is not None), "s", bare="s")
+        blocks = {"power": self.watts, "price": self.price}
+        return own | {(block, key): value for block, values in blocks.items() for key, value in values or ()}
+
+    @property
+    def watts(self) -> Power | None:
+        """Its `power`, or else its device's."""
+        measured = self.power is None and self.device and self.device.power
+        return Power.model_validate(measured) if measured else self.power
+
+    @property
+    def compute_unit(self) -> str:
+        return "s" if self.compute is None else _unit(self.compute)
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether its compute time comes from the model's operations."""
+        return self.device is not None if self.compute is None else self.compute_unit == "FLOP/s"
 
     @property
     def times_samples(self) -> bool:
         """Whether a job's compute time depends on how many samples it reads."""
-        return unit(self.compute) == "s/sample"
+        return self.follows_model or self.compute_unit == "s/sample"
 
     def reads_traces(self) -> bool:
         values = [self.availability, *self.values().values()]
         return any(isinstance(value, Reader) or isinstance(getattr(value, "base", None), Reader) for value in values)
 
-    def is_rate(self, link: str) -> bool:
-        """Whether `download` or `upload` is in bytes a second, and not a duration per vector."""
-        value = getattr(self, link)
-        if isinstance(value, Profile):
-            return value.base is None or "B/s" in (value.dimension, unit(value.base))
-        return unit(value) == "B/s"
+    def is_rate(self, key: str) -> bool:
+        """Whether `compute`, `download` or `upload` is an amount a second, and not a duration."""
+        value = getattr(self, key)
+        if isinstance(value, Profile) and value.base is None:
+            return True
+        return value is not None and _unit(value) in ("B/s", "FLOP/s")
 
 
 class Alone(tuple[Group]):
@@ -207,3 +253,5 @@ class Server(Options):
     """The time that each update of the model takes."""
     detect_after: Duration = 0
     """The delay before the server learns that a job has died."""
+    power: Annotated[float, quantity("W", bare="W")] | None = None
+    """The watts that it draws for the whole run."""

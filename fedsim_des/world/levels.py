@@ -10,7 +10,7 @@ from fedsim_des.core.options import Options
 from fedsim_des.core.units import Quantity, parse_quantity
 
 Key = tuple[str | int, ...]
-_UNITS = ("", "s", "s/step", "s/sample", "B/s", "W", "1/B", "1/s")
+_UNITS = ("", "s", "s/step", "s/sample", "B/s", "FLOP/s", "W", "1/B", "1/s")
 
 
 class Source:

@@ -6,6 +6,7 @@ tier, which changes sides as a whole, and those on the fair share are timed by o
 only the tiers that the fair share passes.
 """
 
+import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,8 @@ class SharedLink:
         self.capacity = capacity
         self.due = NEVER
         """The next tick at which a transfer ends or expires."""
+        self.queue = 0
+        """The ticks of work in the transfers that outlast this instant's ends, if they alone keep the link full."""
         self._env = env
         self._flows: dict[int, tuple[_Tier, int, int, simpy.Event]] = {}
         self._expiries: list[tuple[int, int]] = []
@@ -53,10 +56,16 @@ class SharedLink:
         # Each of these pairs is indexed by `_Tier.capped`.
         self._caps: tuple[list[int], list[int]] = ([], [])
         self._heads: tuple[list[tuple[int, int]], list[tuple[int, int]]] = ([], [])
-        self._spare, self._sharers = round(capacity * RATE), 0
+        self._whole = self._spare = round(capacity * RATE)
+        self._sharers = self._demand = self._backlog = self._flowing = 0
         self._share = self._meter = 0
         self._time = int(env.now)
         self._changed = False
+
+    @property
+    def share(self) -> float:
+        """The fair share in bytes a second, as last divided; unlimited if nobody was held to it."""
+        return self._share / RATE or math.inf
 
     def send(self, flow: int, amount: int, cap: float, until: int) -> simpy.Event:
         """Move `amount` at up to `cap` bytes a second. The event gives what is left at its end, or at `until`."""
@@ -70,6 +79,8 @@ class SharedLink:
         insort(tier.goals, (goal, flow))
         insort(self._expiries, (until, flow))
         self._list(tier)
+        self._demand += limit
+        self._backlog += amount
         self._flows[flow] = tier, goal, until, event
         return event
 
@@ -96,6 +107,7 @@ class SharedLink:
         while free and free[0] * self._sharers <= self._spare:
             self._change_sides(self._tiers[free[0]])
         self._share = self._spare // self._sharers if self._sharers else 0
+        self._flowing = self._whole - self._spare + self._share * self._sharers
         self._changed = False
         due = min(self._next_end()[0], self._expiries[0][0] if self._expiries else NEVER, NEVER)
         due = max(due, self._time + 1)
@@ -113,6 +125,7 @@ class SharedLink:
         if now == self._time:
             return
         self._meter += self._share * (now - self._time)
+        self._backlog -= self._flowing * (now - self._time)
         self._time = now
         if now < self.due:
             return
@@ -122,6 +135,7 @@ class SharedLink:
             flow = self._expiries[0][1]
             left = self.left(flow)
             self._remove(flow).succeed(left)
+        self.queue = self._backlog // self._whole if self._demand >= self._whole > 0 else 0
 
     def _next_end(self) -> tuple[int, int]:
         """The tick of the next end, and the cap of its tier."""
@@ -164,6 +178,8 @@ class SharedLink:
 
     def _remove(self, flow: int) -> simpy.Event:
         tier, goal, until, event = self._flows.pop(flow)
+        self._demand -= tier.cap
+        self._backlog -= goal - self._reading(tier)
         self._unlist(tier)
         _discard(tier.goals, (goal, flow))
         _discard(self._expiries, (until, flow))

@@ -43,7 +43,7 @@ class Profile(Component, Source, family="profile"):
     one_mean: ClassVar[bool] = False
     """Whether all clients' curves have the same mean."""
 
-    base: Annotated[Value, Units(("", "s", "B/s"), "").validator()] | None = None
+    base: Annotated[Value, Units(("", "s", "B/s", "FLOP/s"), "").validator()] | None = None
     """What the profile multiplies: a constant, a list or a distribution. Left out, its values stand as they are."""
     per: Per = "group"
     """One shape for the whole `group`, or one for each `client`."""

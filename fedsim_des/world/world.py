@@ -8,11 +8,12 @@ import numpy as np
 import simpy
 
 from fedsim_des.core.units import ticks
+from fedsim_des.world.connections import Connections
 from fedsim_des.world.curves import NEVER
-from fedsim_des.world.devices import Devices
 from fedsim_des.world.fleet import Fleet, Server
 from fedsim_des.world.flight import Flight
 from fedsim_des.world.job import Fate, Job
+from fedsim_des.world.launcher import Launcher
 from fedsim_des.world.link import SharedLink
 from fedsim_des.world.presence import Presence
 
@@ -31,9 +32,10 @@ class World:
         self._env = simpy.Environment()
         egress, ingress = (SharedLink(self._env, rate) if rate else None for rate in (server.egress, server.ingress))
         self._links = [link for link in (egress, ingress) if link]
-        self._devices = [Devices(part, seed, payload, (None, egress, None, None, ingress)) for part in fleet.parts]
+        self._connections, links = Connections(), (None, egress, None, None, None, ingress)
+        self._launchers = [Launcher(part, seed, payload, links, self._connections) for part in fleet.parts]
         self._firsts = [part.first for part in fleet.parts]
-        self.always_online = not any(devices.presence for devices in self._devices)
+        self.always_online = not any(launcher.presence for launcher in self._launchers)
         self._detect_after = ticks(server.detect_after)
         self._numbers = np.zeros(fleet.clients, np.int64)
         self._views = self._numbers.data, self.busy.data
@@ -118,8 +120,8 @@ class World:
             "now": self.now,
             "totals": (self._bytes, self._energy, self._money),
             "numbers": (served, self._numbers[served]),
-            # What a transfer has left is too large an integer for most formats.
-            "flights": [(each.job, list(each.marks), str(each.unsent() or "")) for each in self._flights.values()],
+            "connections": self._connections.snapshot(),
+            "flights": [(flight.job, flight.snapshot()) for flight in self._flights.values()],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -128,22 +130,21 @@ class World:
         self._bytes, self._energy, self._money = state["totals"]
         served, numbers = state["numbers"]
         self._numbers[served] = numbers
-        for job, marks, left in state["flights"]:
+        self._connections.restore(state["connections"])
+        for job, saved in state["flights"]:
             flight = self._flights[job.id] = self._launch(job)
-            if not job.fate:
-                flight.catch_up(marks)
-            flight.left = int(left) if left else None
+            flight.restore(saved)
             self.busy[job.client] = True
             simpy.Process(self._env, self._live(flight))
 
     def _launch(self, job: Job) -> Flight:
-        return self._devices[bisect_right(self._firsts, job.client) - 1].launch(job)
+        return self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
 
     def _live(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
         """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
         job, marks = flight.job, flight.marks
         while job.id in self._flights:
-            known = flight.paused[0] if flight.paused else marks[-1]
+            known = flight.paused[0] if flight.paused else flight.waits_until or marks[-1]
             due = min(known, flight.death) if job.end is None else job.end + self._detect_after
             if due >= NEVER:
                 return
@@ -169,21 +170,21 @@ class World:
         self._news.append(job)
 
     def _transfer(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
-        """Move a stage's bytes over the server's link, joining it anew whenever the client's own rate changes."""
+        """Move a stage's bytes over the server's link, joining it anew for each burst and each change of rate."""
         stage, now = len(flight.marks) - 1, int(self._env.now)
-        link = flight.links[stage]
+        link, flight.waits_until = flight.links[stage], 0
         assert link
-        flight.left = flight.left or flight.amount(stage)
-        while flight.left and now < flight.death:
-            cap, until = flight.rate(stage, now)
-            flight.left = yield link.send(flight.job.id, flight.left, cap, min(until, flight.death))
-            now = int(self._env.now)
-        if flight.left:
-            self._close(flight, "dropped", now)
-        else:
-            flight.left = None
-            flight.marks.append(now)
-            flight.plan()
+        while now < flight.death:
+            amount, cap, until = flight.offer(stage, now)
+            left = yield link.send(flight.job.id, amount, cap, min(until, flight.death))
+            flight.sent(stage, left, now := int(self._env.now))
+            if not flight.left:
+                flight.marks.append(now)
+                flight.plan()
+                return
+            if flight.waits_until:
+                return
+        self._close(flight, "dropped", now)
 
     def _close(self, flight: Flight, fate: Fate, time: int) -> None:
         flight.close(fate, time, self.fleet.has_power, self.fleet.has_price)
@@ -197,7 +198,7 @@ class World:
             self._money += job.money or 0.0
 
     def _online(self, clients: np.ndarray, time: int) -> np.ndarray:
-        if len(self._devices) == 1 and (only := self._devices[0].presence):
+        if len(self._launchers) == 1 and (only := self._launchers[0].presence):
             return only.online(clients, time)
         online = np.ones(len(clients), bool)
         for presence, places, own in self._by_group(clients):
@@ -206,11 +207,11 @@ class World:
 
     def _by_group(self, clients: np.ndarray) -> Iterator[tuple[Presence, np.ndarray, np.ndarray]]:
         """For each group that comes and goes: where its members stand in `clients`, and their indices in the group."""
-        for part, devices in zip(self.fleet.parts, self._devices, strict=True):
-            if devices.presence:
+        for part, launcher in zip(self.fleet.parts, self._launchers, strict=True):
+            if launcher.presence:
                 places = np.flatnonzero((clients >= part.first) & (clients < part.first + part.count))
                 if places.size:
-                    yield devices.presence, places, clients[places] - part.first
+                    yield launcher.presence, places, clients[places] - part.first
 
 
 def online_counts(fleet: Fleet, seed: int, times: Iterable[int]) -> np.ndarray:

@@ -56,6 +56,7 @@ def test_markov_availability_does_not_depend_on_who_asked_when(per):
 def test_nominal_values_are_the_means():
     rate = {"kind": "empirical", "values": ["1MB/s", "4MB/s"], "per": "job"}
     fleet = {"compute": "10ms/step", "speed": 2, "stragglers": {}, "download": 1, "upload": rate, "latency": 0.1}
+    fleet["transport"] = "ideal"
     world = world_of({**fleet, "power": {"compute": 2, "upload": 1}, "price": {"per_byte": "1/MB"}}, 4000)
     jobs, size = run_all(world), (10, 100, MB, MB, MB)
     assert world.fleet.nominal_times(*size) == pytest.approx(0.07 + 1.1 + 0.725)

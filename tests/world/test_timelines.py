@@ -11,7 +11,10 @@ from tests.world.worlds import MB, run_all, run_one, run_until, send, steps, tim
     ("fleet", "expected"),
     [
         ({}, (0, 0, 0)),
-        ({"download": "1s", "compute": 2, "upload": "4Mbit/s", "latency": "50ms"}, (1.05, 3.05, 5.1)),
+        (
+            {"download": "1s", "compute": 2, "upload": "4Mbit/s", "latency": "50ms", "transport": "ideal"},
+            (1.05, 3.05, 5.1),
+        ),
         ({"compute": "20ms/step", "speed": 0.5}, (0, 0.4, 0.4)),
         ({"compute": "3ms/sample"}, (0, 0.3, 0.3)),
         ({"compute": "1ns", "upload": "3MB/s"}, (0, 1e-9, 0.333333334)),

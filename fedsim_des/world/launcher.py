@@ -5,17 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from fedsim_des.core.units import NS
-from fedsim_des.world.curves import NEVER
+from fedsim_des.world.connections import Connections, TcpFlight
+from fedsim_des.world.curves import NEVER, Product
 from fedsim_des.world.draws import fold, uniform
-from fedsim_des.world.fleet import Part
-from fedsim_des.world.flight import STAGES, Flight
+from fedsim_des.world.fleet import LINKS, Part
+from fedsim_des.world.flight import Flight
 from fedsim_des.world.job import Job
 from fedsim_des.world.link import SharedLink
 from fedsim_des.world.profiles import Curves, Profile
-from fedsim_des.world.values import unit
+from fedsim_des.world.stages import DELAYS, STAGES
 
 Links = tuple[SharedLink | None, ...]
 """For each stage, the server's link that it uses."""
+_NO_CURVES = (None,) * STAGES
 
 
 class _Values:
@@ -44,46 +46,47 @@ class _Values:
         return values
 
 
-class Devices:
-    """Turns a job's declared size into the work of its stages."""
+class Launcher:
+    """Turns a job of one group into a flight."""
 
-    def __init__(self, part: Part, seed: int, payload: float, links: Links) -> None:
+    def __init__(self, part: Part, seed: int, payload: float, links: Links, connections: Connections) -> None:
         group = part.group
         self.first, self.links = part.first, links
         self.presence = part.presence(seed)
-        self._delays = _Values(part, seed, "latency", "download", "compute", "speed", "upload")
-        self._power = group.power and _Values(part, seed, "power_download", "power_compute", "power_upload")
+        self._work, self._payload = part.stages.work, payload
+        self._delays = _Values(part, seed, *DELAYS)
+        self._power = group.watts and _Values(part, seed, "power_download", "power_compute", "power_upload")
         self._price = group.price and _Values(part, seed, "price_per_byte", "price_per_second")
-        self._payload, self._compute_unit = payload, unit(group.compute)
-        self._down_is_rate, self._up_is_rate = group.is_rate("download"), group.is_rate("upload")
         self._stragglers, self._straggler_key = group.stragglers, part.site("stragglers", seed).run_key()
         self._dropout, self._dropout_key = group.dropout, part.site("dropout", seed).run_key()
-        curves = [_curves(part, name, seed) if name else None for name in ("", "download", "speed", "", "upload")]
+        names = (), ("download",), (), ("speed", "compute"), (), ("upload",)
+        curves = [_curves(part, seed, *own) for own in names]
         self._curves = curves if any(curves) else None
         self._steady = not (any(curves) or any(links))
+        self._down_is_rate, self._up_is_rate = map(group.is_rate, LINKS)
+        # A link that is left out is the server's alone, if that has a limit.
+        self._server_down, self._server_up = (
+            math.inf if links[stage] and getattr(group, name) == 0 else 0 for name, stage in LINKS.items()
+        )
+        sized = self._down_is_rate or self._up_is_rate or self._server_down or self._server_up
+        self._sender, self._connections = group.transport.sender() if sized else None, connections
 
     def launch(self, job: Job) -> Flight:
-        """The flight of a job that has its number and start. It depends on nothing else that has happened."""
+        """The flight of a job that has its number and start. Of the past, it depends only on its connection."""
         index = job.client - self.first
-        latency, down, compute, speed, up = self._delays.of(index, job.number)
-        if self._compute_unit == "s/step":
-            compute *= job.steps
-        elif self._compute_unit == "s/sample":
-            compute *= job.samples
-        elif not job.steps:
-            compute = 0.0
+        delays, slowdown = self._delays.of(index, job.number), 1.0
         if (slow := self._stragglers) and uniform(fold(self._straggler_key, job.client), job.number) < slow.probability:
-            compute *= slow.slowdown
-        work = [
-            latency * NS,
-            _ticks(job.size_down, down) if self._down_is_rate else job.size_down / self._payload * down * NS,
-            _ticks(compute, speed),
-            latency * NS,
-            _ticks(job.size_up, up) if self._up_is_rate else job.size_up / self._payload * up * NS,
-        ]
-        flight = Flight(job, work, self.links)
-        if self._curves:
-            flight.curves = [curves and curves(index) for curves in self._curves]
+            slowdown = slow.slowdown
+        work = self._work(
+            delays, job.steps, job.samples, job.forward, job.size_down, job.size_up, self._payload, slowdown
+        )
+        curves = [curves and curves(index) for curves in self._curves] if self._curves else _NO_CURVES
+        if (sender := self._sender) and (work[0] or sender.loss):
+            down = delays[1] if self._down_is_rate else self._server_down
+            up = delays[5] if self._up_is_rate else self._server_up
+            flight: Flight = TcpFlight(job, work, self.links, curves, sender, [0, down, 0, 0, 0, up], self._connections)
+        else:
+            flight = Flight(job, work, self.links, curves)
         if self._dropout:
             self._doom(flight, fold(fold(self._dropout_key, job.client), job.number))
         if self._power:
@@ -100,7 +103,9 @@ class Devices:
         if mean := self._dropout.mean_time_to_failure:
             flight.death = flight.job.start + round(min(-mean * NS * math.log(uniform(key, 0)), NEVER))
         elif uniform(key, 0) < self._dropout.probability:
-            nominal = [min(flight.nominal(stage, flight.job.start), NEVER) for stage in range(STAGES)]
+            start, nominal = flight.job.start, [0.0] * STAGES
+            for stage in range(STAGES):
+                nominal[stage] = min(flight.nominal(stage, start, start + round(sum(nominal))), NEVER)
             rest, stage = uniform(key, 1) * sum(nominal), 0
             while rest > nominal[stage] and stage < STAGES - 1:
                 rest -= nominal[stage]
@@ -109,12 +114,12 @@ class Devices:
             flight.fraction = min(rest / nominal[stage], 1) if rest else 0.0
 
 
-def _curves(part: Part, name: str, seed: int) -> Curves | None:
-    value = getattr(part.group, name)
-    return value.curves(part.site(f"{name} profile", seed)) if isinstance(value, Profile) else None
-
-
-def _ticks(amount: float, rate: float) -> float:
-    if rate:
-        return amount / rate * NS
-    return math.inf if amount else 0.0
+def _curves(part: Part, seed: int, *names: str) -> Curves | None:
+    """The product of those of these keys that follow a profile."""
+    values = {name: getattr(part.group, name) for name in names}
+    found = [
+        value.curves(part.site(f"{name} profile", seed)) for name, value in values.items() if isinstance(value, Profile)
+    ]
+    if len(found) < 2:
+        return found[0] if found else None
+    return lambda index: Product(found[0](index), found[1](index))
