@@ -52,7 +52,7 @@ def measure(runs: list[Run], scratch: Path, cores: float, close: float) -> list[
         failed += [run for run in waiting if time.monotonic() + run.seconds > close]
         waiting = [run for run in waiting if run not in failed]
         # Traffic comes in bursts, so its mean may take only part of what is allowed.
-        room = min(0.6 * cores - sum(run.cores for run in running), 0.8 * cores - busy)
+        room = min(0.7 * cores - sum(run.cores for run in running), cores - busy)
         fitting = [run for run in waiting if run.cores <= room or not running]
         if fitting and len(running) < MOST_AT_ONCE:
             waiting.remove(run := fitting[0])

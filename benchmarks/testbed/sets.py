@@ -16,6 +16,8 @@ from fedsim_des.scenario import loading
 RANDOM = {"fit": (1, 90), "held-out": (2, 60)}
 """Each named set's seed and size."""
 LONGEST_RUN = 55
+MUCH_TRAFFIC = 150_000_000
+"""A run that would move more bytes has fewer rounds."""
 FASTEST_FLEET = 300
 """The Mbit/s that one forwarder carries punctually."""
 TIME_SCALE, PROTOTYPE_SEEDS = 0.2, 3
@@ -41,7 +43,8 @@ def _feasible(name: str, payload: int, index: int, rng: np.random.Generator) -> 
         setting = _changing(setting, rng) if changes else setting
         links = (setting.down, setting.egress), (setting.up, setting.ingress)
         peak = max(min(sum(rates) * max(setting.factor, 1), shared or np.inf) for rates, shared in links)
-        rounds = min(setting.rounds, int(LONGEST_RUN / setting.round_time()))
+        most = min(setting.rounds, max(3, MUCH_TRAFFIC // (2 * payload * setting.clients)))
+        rounds = min(most, int(LONGEST_RUN / setting.round_time()))
         if rounds >= 3 and peak <= FASTEST_FLEET:
             return replace(setting, rounds=rounds)
     raise RuntimeError(f"no setting with a payload of {payload} bytes is short enough")
