@@ -1,5 +1,5 @@
 # The traces are not shipped. docs/traces.md says where to get them; name your copies with
-#   --set fleet.download.path=... --set fleet.upload.path=... --set fleet.availability.path=...
+#   --set fleet.download.path=... --set fleet.upload.path=... --set fleet.availability.path=.../state_traces.json
 description: Measured 4G and 3G links and phone charging times (give the files' paths)
 
 clients: 400

@@ -182,7 +182,7 @@ def read_table(
 def read_unnamed(path: Path, width: int, numeric: Sequence[str], expected: str, decimal: str | None = None) -> Table:
     """Read `width` columns, named from '1', of which those in `numeric` hold numbers. Text above them is skipped."""
     opening, lines = _lines(path, "utf-8-sig", comments=True)
-    is_number = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?").fullmatch
+    is_number = NUMBER.fullmatch
     for separator in (sign for sign in _SEPARATORS if width == 1 or sign in "".join(opening)):
         start = None
         for number, line in enumerate(opening):

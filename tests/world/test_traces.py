@@ -37,6 +37,7 @@ NAMED = {"time_column": "t", "column": "rate", "unit": "MB/s"}
             "Bus 7\ntime;clock;lat;lon;bytes;ms\n9;9;5,1;1;500000;1000\n\n9;9;1;1;3e6;2000\n9;9;1;1;0;1000",
             {},
         ),
+        ("hsdpa", '9,9,1,1,"500,000","1,000"\n9,9,1,1,"3,000,000","2,000"\n9,9,1,1,0,"1,000"\n', {"decimal": "."}),
         ("two_column", "5.0\t4\n6.0\t12\n7.0\t12\n8.0\t0\n", {}),
         ("fcc", "\ufeff0;0,5\r\n1000;1,5\r\n2000;1,5\r\n;\r\n3000;0\r\n", {"unit": "MB/s", "time_unit": "ms"}),
         ("fcc", "0;0,500\n1;1,500\n3;0\n2;1,500\n", {"unit": "MB/s"}),
@@ -179,7 +180,7 @@ def test_a_trace_in_unix_time_needs_an_offset(trace):
 
 
 def test_measured_jobs_are_replayed_row_by_row(trace):
-    rows = "client,train,send\n2,1000,1\n10,7000,7\n2,3000,3\n10,,\nTotal,11000,11\n"
+    rows = "client,train,send\n2,1000,1\n10,7000,7\n2.0,3000,3\n10,,\nTotal,11000,11\n"
     compute, upload = trace(rows, "job_times", column="train", unit="ms"), trace(rows, "job_times", column="send")
     world = world_of({"compute": compute, "upload": upload}, 2)
     times = np.array([durations(run_all(world)) for _ in range(30)])

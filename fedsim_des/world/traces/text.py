@@ -1,5 +1,6 @@
 """Traces that are tables of text, and the dates in them."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,8 @@ from fedsim_des.world.traces.dates import dates
 from fedsim_des.world.traces.files import LeftOut, Reader, T
 from fedsim_des.world.traces.names import UNNAMED
 
+_WHOLE = re.compile(r"^(\d+)[.,]0$")
+"""A client's number as pandas writes it from a column with gaps."""
 DAY = 86400.0
 _SERIAL_DAYS = (32_874, 73_051)
 """A spreadsheet's numbers for the days from 1990 to 2100."""
@@ -51,7 +54,7 @@ class TextReader(Reader[T]):
         self, table: Table, records: np.ndarray, complete: Any, left_out: LeftOut, impossible: Any = None
     ) -> dict[str, np.ndarray]:
         """Each client's usable records, of which there is one for each row of the table."""
-        clients = table.text(self._who) if table.has(self._who) else None
+        clients = [_WHOLE.sub(r"\1", name) for name in table.text(self._who)] if table.has(self._who) else None
         numbers = np.arange(len(records))
         rows: dict[str, list[int]] = {}
         for row in (numbers if impossible is None else left_out.keep(numbers, ~impossible, "out of range")).tolist():
