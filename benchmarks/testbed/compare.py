@@ -44,28 +44,29 @@ def summary(times: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def calibrated(log: Path) -> Any:
+def calibrated(log: Path) -> dict[str, Any]:
+    """The scenario keys that `calibrate` prints."""
     command = [sys.executable, "-m", "fedsim_des", "calibrate", log]
-    return YAML(typ="safe").load(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["fleet"]
+    return YAML(typ="safe").load(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def calibration(runs: list[Measured], fleet: Any) -> pd.DataFrame:
+def calibration(runs: list[Measured], fitted: dict[str, Any]) -> pd.DataFrame:
     """The time of the runs that the fit did not see, from the fitted fleet and from the true one."""
     rows = []
     for run in runs:
         if run.setting.name != "base":
             given = scenario(run.setting)
-            rows.append((run.setting.name, run.ends[-1], total_time(given | {"fleet": fleet}), total_time(given)))
+            rows.append((run.setting.name, run.ends[-1], total_time(given | fitted), total_time(given)))
     return _with_error(pd.DataFrame(rows, columns=["run", "measured", "predicted", "true fleet"]))
 
 
-def race(runs: list[Measured], fleet: Any) -> pd.DataFrame:
+def race(runs: list[Measured], fitted: dict[str, Any]) -> pd.DataFrame:
     """Times to a number of updates, and to the loss that the real FedAvg passes half way through."""
     racers = {run.setting.name.removeprefix("race-"): run for run in runs if run.setting.name.startswith("race-")}
     goal = np.mean(racers["fedavg"].losses[RACE_UPDATES // 2 - 1 :][:2])
     rows = []
     for name, run in racers.items():
-        metrics = simulate(scenario(run.setting) | {"fleet": fleet})["metrics"].query("round > 0")
+        metrics = simulate(scenario(run.setting) | fitted)["metrics"].query("round > 0")
         ends, losses = metrics["time"].to_numpy(), metrics["train_loss"]
         rows.append((f"{RACE_UPDATES} updates", name, run.ends[RACE_UPDATES - 1], ends[RACE_UPDATES - 1]))
         rows.append((f"loss {goal:.3f}", name, _reached(run.ends, run.losses, goal), _reached(ends, losses, goal)))
@@ -123,8 +124,8 @@ def report(table: Path, clocks: tuple[str, ...], each: bool, picture: Path | Non
     if not runs:
         return
     if table.stem == "calibration":
-        fleet = calibrated(table.with_name("calibration-log.csv"))
-        shown = [calibration(runs, fleet), race(runs, fleet)]
+        fitted = calibrated(table.with_name("calibration-log.csv"))
+        shown = [calibration(runs, fitted), race(runs, fitted)]
     elif table.stem == "prototype":
         shown = [prototype(runs)]
     else:
