@@ -16,7 +16,7 @@ _TOTALS = {
     "time": ("float64", "The simulated clock"),
     "cost": ("float64", "The price of all contacts so far"),
     "local_cost": ("float64", "The sum over contacts of the most gradient calls by one client"),
-    "energy": ("float64", "Joules, jobs in flight included; missing without `power`"),
+    "energy": ("float64", "Joules, with jobs in flight, idle clients and the server; missing without `power`"),
     "money": ("float64", "Money, jobs in flight included; missing without `price`"),
     "bytes": ("float64", "Bytes moved, down and up, jobs in flight included"),
 }

@@ -88,7 +88,7 @@ class Stop(Options):
     cost: float | None = Field(None, gt=0)
     """The price of all contacts. A contact that would exceed it is not made."""
     energy: Annotated[Energy, Positive] | None = None
-    """The clients' energy, waste included. No contact is made once it is spent."""
+    """The energy of the clients and the server, waste and idling included. No contact is made once it is spent."""
     money: float | None = Field(None, gt=0)
     """Money under the fleet's `price`. No contact is made once it is spent."""
     bytes: Annotated[Size, Positive] | None = None

@@ -185,6 +185,17 @@ class Exchange:
         ledger = self.books.ledger
         return Totals(self.books.round, self.world.now / NS, ledger.cost, ledger.local_cost, energy, money, moved)
 
+    def remember_totals(self) -> None:
+        """Keep this instant for `remembered_totals`, at a cost that does not grow with the jobs in flight."""
+        ledger = self.books.ledger
+        self._remembered = self.books.round, self.world.now / NS, ledger.cost, ledger.local_cost
+        self.world.remember()
+
+    def remembered_totals(self) -> Totals:
+        """The exact totals at the last `remember_totals`. A snapshot does not hold them."""
+        moved, energy, money = self.world.remembered()
+        return Totals(*self._remembered, energy, money, moved)
+
     def check_budgets(self, totals: Totals, ignore: str = "") -> None:
         for name, limit in self.budgets.items():
             if name != ignore and getattr(totals, name) * (1 if name == "time" else ROUNDING) >= limit:

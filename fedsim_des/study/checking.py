@@ -4,6 +4,7 @@ import numpy as np
 
 from fedsim_des.core.units import ticks
 from fedsim_des.problems.describe import describe
+from fedsim_des.study.manifest import treatment_notes
 from fedsim_des.study.setup import Setup
 from fedsim_des.study.study import Study
 from fedsim_des.study.tuning import tuning_seeds
@@ -25,10 +26,38 @@ def overview(study: Study) -> list[str]:
     if instance := setup.instance(seed):
         lines += describe(instance)
         lines.append(f"Model: {setting.parameters:,} parameters, {setting.payload:,.0f} bytes on the wire")
+    lines += _step_times(study, setup, seed)
     lines += _availability(study, setup, seed)
     lines.append(f"Memory: about {study.worker_bytes / 2**30:.1f} GiB for each worker")
     notes = dict.fromkeys(note for search in study.searches for note in search.setup.notes)
-    return lines + [f"Note: {note}" for note in notes]
+    unequal = treatment_notes(search.arm(0) for search in study.searches)
+    return lines + [f"Note: {note}" for note in (*notes, *unequal)]
+
+
+def _step_times(study: Study, setup: Setup, seed: int) -> list[str]:
+    """What a rate of arithmetic or a device comes to for this model, at each batch size that the methods use."""
+    if not setup.operations:
+        return []
+    sizes = (getattr(search.candidates[0][1], "batch_size", None) for search in study.searches if search.setup is setup)
+    batches = sorted({size for size in sizes if isinstance(size, int)}) or [1]
+    fleet = setup.fleet(seed)
+    times = [fleet.step_times(batch) for batch in batches]
+    lines = [f"Compute: {setup.operations.flops():,.0f} FLOP to train on a sample"]
+    for index, part in enumerate(fleet.parts):
+        if part.group.follows_model:
+            steps = (f"{_spread(each[index])} at batch {batch}" for batch, each in zip(batches, times, strict=True))
+            lines.append(f"  {part.name}: a step takes {', '.join(steps)}")
+            if part.group.compute is None and part.group.device and part.group.device.error:
+                lines.append(f"    {part.group.device.name}: {part.group.device.error}")
+    return lines
+
+
+def _spread(seconds: np.ndarray) -> str:
+    low, middle, high = (
+        f"{each:.3g} s" if each >= 1 else f"{each * 1e3:.3g} ms"
+        for each in np.sort(seconds)[[0, len(seconds) // 2, -1]]
+    )
+    return middle if low == high else f"{middle} (median; {low} to {high})"
 
 
 def _availability(study: Study, setup: Setup, seed: int) -> list[str]:

@@ -173,7 +173,8 @@ def _check_stop(scenario: Scenario, fleet: Fleet, timed_clients: int, timing_onl
         raise InputError("no stop rule: give `stop` a budget such as `{rounds: 100}` or `{time: 10min}`", ("stop",))
     if stop.at_target and scenario.target is None:
         raise InputError("there is no `target` to stop at", ("stop", "at_target"))
-    for budget, priced, key in (("energy", fleet.has_power, "power"), ("money", fleet.has_price, "price")):
+    powered = fleet.has_power or scenario.server.power is not None
+    for budget, priced, key in (("energy", powered, "power"), ("money", fleet.has_price, "price")):
         if budget in budgets and not priced:
             raise InputError(f"this budget needs `{key}` in the fleet", ("stop", budget))
     if set(budgets) == {"time"} and not timed_clients:

@@ -21,6 +21,8 @@ class Flight:
 
     windowed: Sequence[float] = (0,) * STAGES
     """The rate of each stage that waits for a transport's windows, and 0 for the others."""
+    order = 0
+    """How many flights its world launched before it."""
     death = NEVER
     """When its client fails or goes offline."""
     doomed = False
@@ -35,6 +37,8 @@ class Flight:
     paused: tuple[int, float] | None = None
     """How far ahead a long stage has been worked out, and the work left then."""
     power: Sequence[float] | None = None
+    idle_power = 0.0
+    """What its client would draw without it."""
     price: Sequence[float] | None = None
 
     def __init__(
@@ -176,22 +180,24 @@ class Flight:
                 done = 1 + bisect_left(range(2, done), True, key=lambda count: late(start, work * (count / steps)))
         self.steps, self.work[COMPUTE] = done, work * (done / steps)
 
-    def unsent(self) -> int | None:
-        """What remains of the transfer in hand on a shared link; None if it has not begun."""
+    def unsent(self, remembered: bool = False) -> int | None:
+        """What remains of the transfer in hand on a shared link, or did when the link was told to remember.
+
+        None if it has not begun.
+        """
         stage = len(self.marks) - 1
         link = self.links[stage] if stage < self.stages else None
-        left = link.left(self.job.id) if link else None
+        left = (link.left_then if remembered else link.left)(self.job.id) if link else None
         return self.left if left is None else left + self.held_back
 
-    def _moved(self, stage: int, time: int) -> float:
+    def _moved(self, stage: int, time: int, unsent: int | None) -> float:
         marks, size = self.marks, self._size(stage)
         if stage >= min(len(marks), self.stages) or time < marks[stage]:
             return 0.0
-        if stage == len(marks) - 1 and not self.paused:
-            left = self.unsent()
-            return 0.0 if left is None else (self.amount(stage) - left) / BYTE
         if stage + 1 < len(marks) and marks[stage + 1] <= time:
             return size * self._part(stage)
+        if self.links[stage] and self.shares(stage):
+            return 0.0 if unsent is None else (self.amount(stage) - unsent) / BYTE
         curve = self._curve(stage)
         done = curve.work(marks[stage], time) if curve else time - marks[stage]
         return size * min(done / self.work[stage], 1)
@@ -201,13 +207,17 @@ class Flight:
         passed = mark < len(self.marks) and self.marks[mark] <= time and not (self.doomed and mark == self.stages)
         return self.marks[mark] if passed else None
 
-    def usage(self, time: int) -> tuple[float, float, float]:
-        """Its bytes, joules and money up to `time`."""
+    def usage(self, time: int, unsent: int | None) -> tuple[float, float, float]:
+        """Its bytes, its joules beyond idling, and its money, up to `time`.
+
+        For a past time, `unsent` is what `unsent` gave then.
+        """
         job = self.job
-        if job.fate:
-            return job.bytes_down + job.bytes_up, job.energy or 0.0, job.money or 0.0
-        moved = self._moved(DOWNLOAD, time) + self._moved(UPLOAD, time)
-        return moved, self._energy(time), self._money(time, moved)
+        if job.end is not None and job.end <= time:
+            joules = (job.energy or 0.0) - self.idle_power * (job.end - job.start) / NS
+            return job.bytes_down + job.bytes_up, joules, job.money or 0.0
+        moved = self._moved(DOWNLOAD, time, unsent) + self._moved(UPLOAD, time, unsent)
+        return moved, self._energy(time) - self.idle_power * (time - job.start) / NS, self._money(time, moved)
 
     def _energy(self, time: int) -> float:
         if not self.power:
@@ -229,7 +239,8 @@ class Flight:
             job.bytes_down, job.bytes_up = job.size_down, job.size_up
         else:
             job.download_end, job.compute_end = self._reached(DOWNLOAD + 1, time), self._reached(COMPUTE + 1, time)
-            job.bytes_down, job.bytes_up = self._moved(DOWNLOAD, time), self._moved(UPLOAD, time)
+            unsent = self.unsent()
+            job.bytes_down, job.bytes_up = self._moved(DOWNLOAD, time, unsent), self._moved(UPLOAD, time, unsent)
         if self.steps is not None and job.compute_end is not None:
             job.steps, job.samples = self.steps, job.samples * self.steps // job.steps
         if has_power:

@@ -10,6 +10,7 @@ from fedsim_des.world.curves import NEVER, Product
 from fedsim_des.world.draws import fold, uniform
 from fedsim_des.world.fleet import LINKS, Part
 from fedsim_des.world.flight import Flight
+from fedsim_des.world.idle import IdleMeter
 from fedsim_des.world.job import Job
 from fedsim_des.world.link import SharedLink
 from fedsim_des.world.profiles import Curves, Profile
@@ -56,6 +57,9 @@ class Launcher:
         self._work, self._payload = part.stages.work, payload
         self._delays = _Values(part, seed, *DELAYS)
         self._power = group.watts and _Values(part, seed, "power_download", "power_compute", "power_upload")
+        watts = part.base("power_idle", group.watts.idle, seed).typical if group.watts else None
+        self._idle_watts = watts if watts is not None and watts.any() else None
+        self.idle = None if self._idle_watts is None else IdleMeter(self._idle_watts, self.presence)
         self._price = group.price and _Values(part, seed, "price_per_byte", "price_per_second")
         self._stragglers, self._straggler_key = group.stragglers, part.site("stragglers", seed).run_key()
         self._dropout, self._dropout_key = group.dropout, part.site("dropout", seed).run_key()
@@ -91,6 +95,8 @@ class Launcher:
             self._doom(flight, fold(fold(self._dropout_key, job.client), job.number))
         if self._power:
             flight.power = self._power.of(index, job.number)
+            if self._idle_watts is not None:
+                flight.idle_power = self._idle_watts.item(index)
         if self._price:
             flight.price = self._price.of(index, job.number)
         flight.plan(self._steady)

@@ -30,6 +30,8 @@ class _Tier:
     """Added to its meter, so that the reading does not jump when the tier changes sides."""
     goals: list[tuple[int, int]] = field(default_factory=list)
     """The reading at which each transfer is done, with its id, sorted."""
+    then: tuple[int, int] = (-1, 0)
+    """The number of the last `remember` that it has changed sides since, and its reading then."""
 
 
 def _discard(items: list[Any], item: Any) -> None:
@@ -61,6 +63,9 @@ class SharedLink:
         self._share = self._meter = 0
         self._time = int(env.now)
         self._changed = False
+        self._then = 0, self._time, 0
+        """The number, tick and meter of the last `remember`."""
+        self._gone: dict[int, int] = {}
 
     @property
     def share(self) -> float:
@@ -90,6 +95,21 @@ class SharedLink:
             return None
         tier, goal, _, _ = self._flows[flow]
         return goal - self._reading(tier)
+
+    def remember(self) -> None:
+        """Keep this instant for `left_then`, at a cost that does not grow with the transfers."""
+        now = int(self._env.now)
+        self._then, self._gone = (self._then[0] + 1, now, self._meter + self._share * (now - self._time)), {}
+
+    def left_then(self, flow: int) -> int | None:
+        """What `left` gave at the last `remember`, for a transfer that has not been sent since."""
+        if flow in self._flows:
+            return self._flows[flow][1] - self._reading_then(self._flows[flow][0])
+        return self._gone.pop(flow, None)
+
+    def _reading_then(self, tier: _Tier) -> int:
+        number, time, meter = self._then
+        return tier.then[1] if tier.then[0] == number else tier.offset + (tier.cap * time if tier.capped else meter)
 
     def drop(self, flow: int) -> None:
         """Take a transfer off the link, if it is on it. Its event never happens."""
@@ -171,13 +191,15 @@ class SharedLink:
 
     def _change_sides(self, tier: _Tier) -> None:
         self._unlist(tier)
-        reading = self._reading(tier)
+        reading, tier.then = self._reading(tier), (self._then[0], self._reading_then(tier))
         tier.capped = not tier.capped
         tier.offset += reading - self._reading(tier)
         self._list(tier)
 
     def _remove(self, flow: int) -> simpy.Event:
         tier, goal, until, event = self._flows.pop(flow)
+        if self._then[0]:
+            self._gone[flow] = goal - self._reading_then(tier)
         self._demand -= tier.cap
         self._backlog -= goal - self._reading(tier)
         self._unlist(tier)

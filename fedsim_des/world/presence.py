@@ -1,6 +1,6 @@
 """Who is online when, as a function of time. Clients are given by their index in their group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,10 +12,16 @@ from fedsim_des.world.processes import Chain
 
 _FEW = 48
 """Up to this many clients, plain Python beats NumPy."""
+Changes = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]
+"""Batches of clients, ticks, and whether the client is online from that tick."""
 
 
 class Presence(Protocol):
     """A client is online from the first tick of a stay, and offline from its end."""
+
+    @property
+    def together(self) -> bool:
+        """Whether all its clients are known to come and go at the same ticks."""
 
     def online(self, clients: np.ndarray, time: int) -> np.ndarray:
         """Whether each client is online."""
@@ -25,6 +31,21 @@ class Presence(Protocol):
 
     def leaves(self, client: int, time: int) -> int:
         """When this online client goes offline."""
+
+    def changes(self, clients: np.ndarray, start: int, end: int) -> Changes:
+        """Their comings and goings after `start` and up to `end`. Some may leave a client as it was."""
+
+
+def _follow(
+    clients: np.ndarray, start: int, end: int, look_up: Callable[..., tuple[np.ndarray, np.ndarray]]
+) -> Changes:
+    """`look_up` says whether each client is online at a tick of its own, and how long until that changes."""
+    times = np.full(len(clients), start)
+    while len(clients):
+        online, wait = look_up(clients, times)
+        soon = wait <= end - times
+        clients, times = clients[soon], times[soon] + wait[soon]
+        yield clients, times, ~online[soon]
 
 
 def merge(stays: np.ndarray, gap: int) -> np.ndarray:
@@ -77,6 +98,13 @@ class Scheduled:
     rows: np.ndarray
     offset: int = 0
 
+    @property
+    def together(self) -> bool:
+        return len(self.calendars.periods) == 1
+
+    def changes(self, clients: np.ndarray, start: int, end: int) -> Changes:
+        return _follow(clients, start, end, lambda own, at: self.calendars.look_up(self.rows[own], at + self.offset))
+
     def online(self, clients: np.ndarray, time: int) -> np.ndarray:
         return self.calendars.look_up(self.rows[clients], time + self.offset)[0]
 
@@ -94,6 +122,14 @@ class Daily:
     begins: np.ndarray
     length: int
     period: int
+    together = False
+
+    def changes(self, clients: np.ndarray, start: int, end: int) -> Changes:
+        def look_up(own: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            since = (times - self.begins[own]) % self.period
+            return since < self.length, np.where(since < self.length, self.length, self.period) - since
+
+        return _follow(clients, start, end, look_up) if 0 < self.length < self.period else iter(())
 
     def online(self, clients: np.ndarray, time: int) -> np.ndarray:
         return (time - self.begins[clients]) % self.period < self.length
@@ -114,7 +150,7 @@ class Switching:
 
     def __init__(self, chain: Chain, site: Site, own: bool) -> None:
         self._chain, self._key, self._first, self._own = chain, site.run_key(), site.first, own
-        chains = site.count if own else 1
+        chains, self.together = site.count if own else 1, not own
         self._online = np.zeros(chains, bool)
         self._since, self._until = np.zeros((2, chains), np.int64)
 
@@ -129,6 +165,12 @@ class Switching:
         if not self._since.item(chain) <= time < self._until.item(chain):
             self._look_up(chain, time)
         return self._until.item(chain)
+
+    def changes(self, clients: np.ndarray, start: int, end: int) -> Changes:
+        keys = fold(self._key, self._first + (clients * self._own).astype(np.uint64))
+        for state, proposals in enumerate(self._chain.proposals):
+            who, times = proposals.between(keys, start, end)
+            yield clients[who], times, np.full(len(who), state == 0)
 
     def _current(self, clients: np.ndarray, time: int) -> np.ndarray:
         """These clients' chains, with their stays brought to `time`."""

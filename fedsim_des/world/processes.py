@@ -50,14 +50,22 @@ class Poisson:
                     return min(at, NEVER)
         return NEVER
 
-    def _many_points(self, keys: np.ndarray, cell: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each point in a cell of many processes: whose it is, and its tick."""
-        keys = fold(keys, np.array([self._counter(cell)], np.uint64))
+    def _many_points(self, keys: np.ndarray, first: int, cells: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """For each point in some cells of many processes: whose it is, and its tick."""
+        counters = np.array([self._counter(cell) for cell in range(first, first + cells)], np.uint64)
+        keys = fold(keys[:, None], counters).ravel()
         points = np.searchsorted(_POISSON_CDF, uniform(keys, 0), side="right")
         who = np.repeat(np.arange(len(keys)), points)
         number = np.arange(len(who)) - np.repeat(np.cumsum(points) - points, points)
         within = fold(keys[who], number.astype(np.uint64) + 1) % self._cell
-        return who, max(cell * self._cell, -NEVER) + within.astype(np.int64)
+        who, later = np.divmod(who, cells)
+        return who, max(first * self._cell, -NEVER) + later * min(self._cell, NEVER) + within.astype(np.int64)
+
+    def between(self, keys: np.ndarray, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each point after `start` and up to `end`: whose it is, and its tick."""
+        who, at = self._many_points(keys, start // self._cell, end // self._cell - start // self._cell + 1)
+        inside = (start < at) & (at <= end)
+        return who[inside], at[inside]
 
     def latest(self, keys: np.ndarray, time: int) -> np.ndarray:
         """For each key, its last point up to `time`."""

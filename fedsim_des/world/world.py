@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simpy
 
-from fedsim_des.core.units import ticks
+from fedsim_des.core.units import NS, ticks
 from fedsim_des.world.connections import Connections
 from fedsim_des.world.curves import NEVER
 from fedsim_des.world.fleet import Fleet, Server
@@ -16,6 +16,19 @@ from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.launcher import Launcher
 from fedsim_des.world.link import SharedLink
 from fedsim_des.world.presence import Presence
+
+Usage = tuple[float, float | None, float | None]
+
+
+class _Instant(NamedTuple):
+    """What it takes to work out the totals of a past instant."""
+
+    time: int
+    launched: int
+    settled: tuple[float, float, float]
+    retired: list[Flight]
+    """The flights of that instant that are over."""
+    unsent: dict[Flight, int | None]
 
 
 class World:
@@ -45,6 +58,9 @@ class World:
         """The flights that wait for a timeout. That of a cancelled job stays in SimPy's queue, and does not count."""
         self._news: list[Job] = []
         self._bytes = self._energy = self._money = 0.0
+        self._server_power, self._meters = server.power, [each.idle for each in self._launchers if each.idle]
+        self._launched = 0
+        self._then: _Instant | None = None
 
     def start(self, jobs: Iterable[Job]) -> None:
         """Send jobs, now, to clients that are online and idle."""
@@ -105,13 +121,45 @@ class World:
         first = min(times, default=NEVER)
         return first if first < NEVER else None
 
-    def totals(self) -> tuple[float, float | None, float | None]:
-        """Bytes, joules and money so far, jobs in flight included."""
-        moved, energy, money = self._bytes, self._energy, self._money
-        for flight in self._flights.values():
-            usage = flight.usage(self.now)
+    def totals(self) -> Usage:
+        """Bytes, joules and money so far, jobs in flight and idling included."""
+        flights = (flight.usage(self.now, flight.unsent()) for flight in self._flights.values())
+        return self._sum(self._settled(), flights)
+
+    def remember(self) -> None:
+        """Keep this instant for `remembered`, at a cost that does not grow with the jobs in flight."""
+        self._then = _Instant(self.now, self._launched, self._settled(), [], {})
+        for link in self._links:
+            link.remember()
+
+    def remembered(self) -> Usage:
+        """What `totals` gave at the last `remember`, bit for bit."""
+        then = self._then
+        assert then
+        flights = sorted((*then.retired, *self._flights.values()), key=lambda flight: flight.order)
+        flights = [flight for flight in flights if flight.order < then.launched]
+        for flight in flights:
+            self._keep_unsent(flight)
+        return self._sum(then.settled, (flight.usage(then.time, then.unsent[flight]) for flight in flights))
+
+    def _keep_unsent(self, flight: Flight) -> None:
+        """Call this before a flight's place on a shared link changes."""
+        if (then := self._then) and flight.order < then.launched and flight not in then.unsent:
+            then.unsent[flight] = flight.unsent(remembered=True)
+
+    def _settled(self) -> tuple[float, float, float]:
+        """The totals without the jobs in flight."""
+        energy = self._energy + (self._server_power or 0) * self.now / NS
+        for meter in self._meters:
+            energy += meter.joules(self.now)
+        return self._bytes, energy, self._money
+
+    def _sum(self, settled: tuple[float, float, float], flights: Iterable[tuple[float, float, float]]) -> Usage:
+        moved, energy, money = settled
+        for usage in flights:
             moved, energy, money = moved + usage[0], energy + usage[1], money + usage[2]
-        return moved, energy if self.fleet.has_power else None, money if self.fleet.has_price else None
+        has_power = self.fleet.has_power or self._server_power is not None
+        return moved, energy if has_power else None, money if self.fleet.has_price else None
 
     def snapshot(self) -> dict[str, Any]:
         """The state, as plain data and the jobs in flight. What follows from the seed is left out."""
@@ -120,6 +168,7 @@ class World:
             "now": self.now,
             "totals": (self._bytes, self._energy, self._money),
             "numbers": (served, self._numbers[served]),
+            "meters": [meter.snapshot() for meter in self._meters],
             "connections": self._connections.snapshot(),
             "flights": [(flight.job, flight.snapshot()) for flight in self._flights.values()],
         }
@@ -130,6 +179,8 @@ class World:
         self._bytes, self._energy, self._money = state["totals"]
         served, numbers = state["numbers"]
         self._numbers[served] = numbers
+        for meter, stretch in zip(self._meters, state["meters"], strict=True):
+            meter.restore(stretch)
         self._connections.restore(state["connections"])
         for job, saved in state["flights"]:
             flight = self._flights[job.id] = self._launch(job)
@@ -138,7 +189,10 @@ class World:
             simpy.Process(self._env, self._live(flight))
 
     def _launch(self, job: Job) -> Flight:
-        return self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
+        flight = self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
+        flight.order = self._launched
+        self._launched += 1
+        return flight
 
     def _live(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
         """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
@@ -174,9 +228,11 @@ class World:
         stage, now = len(flight.marks) - 1, int(self._env.now)
         link, flight.waits_until = flight.links[stage], 0
         assert link
+        self._keep_unsent(flight)
         while now < flight.death:
             amount, cap, until = flight.offer(stage, now)
             left = yield link.send(flight.job.id, amount, cap, min(until, flight.death))
+            self._keep_unsent(flight)
             flight.sent(stage, left, now := int(self._env.now))
             if not flight.left:
                 flight.marks.append(now)
@@ -190,11 +246,16 @@ class World:
         flight.close(fate, time, self.fleet.has_power, self.fleet.has_price)
 
     def _retire(self, jobs: list[Job]) -> None:
+        then = self._then
         for job in jobs:
-            del self._flights[job.id]
+            flight = self._flights.pop(job.id)
+            if then and flight.order < then.launched:
+                then.retired.append(flight)
             self.busy[job.client] = False
             self._bytes += job.bytes_down + job.bytes_up
             self._energy += job.energy or 0.0
+            if flight.idle_power and job.end is not None:
+                self._energy -= flight.idle_power * (job.end - job.start) / NS
             self._money += job.money or 0.0
 
     def _online(self, clients: np.ndarray, time: int) -> np.ndarray:

@@ -96,7 +96,13 @@ RESTLESS = [
         "stragglers": {"probability": 0.2, "slowdown": 6},
         "dropout": {"probability": 0.2},
         "availability": {"kind": "markov", "mean_online": 8, "mean_offline": 2},
-        "power": {"compute": "2W", "download": "0.3W", "upload": {"kind": "uniform", "low": "1W", "high": "2W"}},
+        "overhead": "30ms",
+        "power": {
+            "idle": "0.1W",
+            "compute": "2W",
+            "download": "0.3W",
+            "upload": {"kind": "uniform", "low": "1W", "high": "2W"},
+        },
     },
     {
         "compute": "100ms/step",
