@@ -1,5 +1,6 @@
 """Hashes of everything outside the scenario's text that its numbers depend on."""
 
+import dis
 import hashlib
 import platform
 import site
@@ -17,9 +18,9 @@ import numpy as np
 import fedsim_des
 from fedsim_des.core.options import Options
 from fedsim_des.core.usercode import reference_to
-from fedsim_des.core.userfiles import neighbours, sources_of
+from fedsim_des.core.userfiles import FILES, neighbours, sources_of
 
-_LIBRARIES = ("numpy", "scipy", "simpy", "torch")
+_LIBRARIES = ("llvmlite", "numba", "numpy", "scipy", "simpy", "torch")
 _INSTALLED = tuple(map(Path, {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")}))
 _CODE = (types.FunctionType, staticmethod, classmethod, property)
 _PACKAGE = Path(fedsim_des.__file__).parent
@@ -45,6 +46,18 @@ def hashes(options: Any) -> dict[str, str]:
             _Walk(digest).add(leaf)
             found[name] = digest.hexdigest()
     return found
+
+
+def own_modules(code: Any) -> dict[str, Path]:
+    """The user's files, by module name, that a module, class or function is in or imports, even inside functions."""
+    if not _is_users(code):
+        return {}
+    name = code.__name__ if isinstance(code, types.ModuleType) else code.__module__
+    found = _imported_by(code.__code__) if isinstance(code, types.FunctionType) else {}
+    if name != "__main__" and (file := _module_file(code)) and file.suffix == ".py" and file.is_file():
+        root = _root(name, file)
+        found |= neighbours(file, root) | ({} if name in FILES else dict(sources_of(tuple(name.split(".")), root)))
+    return {name: file for name, file in found.items() if not _is_installed(file)}
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -149,9 +162,7 @@ class _Walk:
             parts += [cell.cell_contents for cell in code.__closure__ or ()]
             if not scripted:
                 return [*parts, *(item for item in used if isinstance(item, types.FunctionType | type))]
-            root = Path(sys.path[0]).resolve()
-            imported = [file for name in names for _, file in sources_of(tuple(name.split(".")), root) if name]
-            return [*parts, *used, *(digest for file in imported for digest in _source_hashes(file, root))]
+            return [*parts, *used, *map(_hash_file, _imported_by(code.__code__).values())]
         own = {
             name: item
             for name, item in vars(code).items()
@@ -165,13 +176,37 @@ def _module_hashes(module: types.ModuleType) -> list[str]:
     file = _module_file(module)
     if file is None or file.suffix != ".py" or not file.is_file():
         return []
-    depth = module.__name__.count(".") + (file.stem == "__init__")
-    return _source_hashes(file, file.parents[min(depth, len(file.parents) - 1)])
+    files = (file, *neighbours(file, _root(module.__name__, file)).values())
+    return [_hash_file(each) for each in files if not each.is_relative_to(_PACKAGE)]
 
 
-def _source_hashes(file: Path, root: Path) -> list[str]:
-    """Of a file, and of the user's modules that it imports."""
-    return [_hash_file(each) for each in (file, *neighbours(file, root).values()) if not each.is_relative_to(_PACKAGE)]
+def _root(module: str, file: Path) -> Path:
+    """The folder from which a module is imported."""
+    depth = module.count(".") + (file.stem == "__init__")
+    return file.parents[min(depth, len(file.parents) - 1)]
+
+
+def _imported_by(code: types.CodeType) -> dict[str, Path]:
+    """The user's modules on the import path that a function's body imports, and those that they do."""
+    found: dict[str, Path] = {}
+    for parts in _import_statements(code):
+        for root in (Path(entry).resolve() for entry in sys.path):
+            if sources := dict(sources_of(parts, root)):
+                for name, file in sources.items():
+                    found |= {} if _is_installed(file) else {name: file} | neighbours(file, root)
+                break
+    return found
+
+
+def _import_statements(code: types.CodeType) -> Iterator[tuple[str, ...]]:
+    module: tuple[str, ...] = ()
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME":
+            yield (module := tuple(filter(None, step.argval.split("."))))
+        elif step.opname == "IMPORT_FROM":
+            yield (*module, step.argval)
+    for inner in code.co_consts:
+        yield from _import_statements(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _names(code: types.CodeType) -> list[str]:
