@@ -12,6 +12,8 @@ from fedsim_des.study.setup import Setup
 LARGEST_GROUP = 10
 LARGEST_DEVICE_GROUP = 100
 LARGE_FLEET = 10_000
+GROUP_BYTES, DEVICE_GROUP_BYTES = 2**29, 2**33
+"""The most that the runs of a group of several may hold between them."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,18 @@ class Arm:
         vectors = 0 if setting.timing_only else self.method.vectors_held(setting) + 8
         return vectors * setting.parameters * setting.parameter_bytes
 
+    @property
+    def run_bytes(self) -> int:
+        """What each further seed of a group adds: its vectors, and its data if that is its own."""
+        return self.state_bytes + self.setup.data_bytes * self.setup.data_per_seed
+
     def group_size(self, seeds: int, device: str = "cpu") -> int:
         """How many seeds advance together. The last bits of a result depend on it, so the workers have no say."""
         if self.setup.setting.clients > LARGE_FLEET or (device == "cpu" and not self.setup.light):
             return 1
-        if device != "cpu":
-            return min(seeds, LARGEST_DEVICE_GROUP)
-        return math.ceil(seeds / max(2, math.ceil(seeds / LARGEST_GROUP)))
+        most, room = (LARGEST_GROUP, GROUP_BYTES) if device == "cpu" else (LARGEST_DEVICE_GROUP, DEVICE_GROUP_BYTES)
+        most = max(1, min(most, room // max(1, self.run_bytes)))
+        return math.ceil(seeds / max(2, math.ceil(seeds / most))) if device == "cpu" else min(seeds, most)
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from threadpoolctl import threadpool_limits
 
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, collected_notes
 from fedsim_des.core.options import own_components
 from fedsim_des.core.tables import COLUMNS
+from fedsim_des.core.threads import one_thread
 from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.study.driver import Driver
 from fedsim_des.study.origins import origin_files
@@ -30,6 +30,8 @@ from fedsim_des.study.plan import Group, Plan
 
 MOST_ROWS = 250_000
 """A shift ends once it holds this many jobs' rows, which keeps memory flat."""
+COLLECT_FROM = 2**25
+"""The bytes of a group from which it pays to free the last shift's runs at once. They hold each other in cycles."""
 
 
 @dataclass
@@ -62,6 +64,8 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     group, arm = shift.group, plan.arms[shift.group.arm]
     warm_up(plan)
     began = time.perf_counter()
+    if len(group.seeds) * arm.run_bytes >= COLLECT_FROM:
+        gc.collect()
     with collected_notes() as notes:
         try:
             driver = Driver(arm.setup, arm.method, group.seeds, plan.device, shift.threads)
@@ -140,7 +144,7 @@ def _quiet_and_repeatable() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000, *thresholds[1:])
     try:
-        with threadpool_limits(1), np.errstate(over="ignore", invalid="ignore"), seeded_globals(0, "rounds"):
+        with one_thread(), np.errstate(over="ignore", invalid="ignore"), seeded_globals(0, "rounds"):
             yield
     finally:
         gc.set_threshold(*thresholds)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 from ruamel.yaml import YAML
 
 from fedsim_des.algorithms.rounds import Rounds
@@ -18,12 +17,9 @@ from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import RunEnded
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
+from fedsim_des.study.memory import Footprint
 from fedsim_des.study.setup import prepare
 from fedsim_des.study.tuning import Search, searches
-
-PROCESS_BYTES = 512 * 2**20
-"""What a worker takes besides its data: Python, its libraries and the engine's caches."""
-CLIENT_BYTES = 200
 
 
 @dataclass(frozen=True)
@@ -34,14 +30,15 @@ class Study:
     """An estimate of the memory that one worker needs."""
 
     @classmethod
-    def of(cls, points: list[Point], timing_only: bool = False) -> "Study":
+    def of(cls, points: list[Point], timing_only: bool = False, device: str = "cpu") -> "Study":
         found, most = [], 0
         for point in points:
             with collected_notes() as notes:
                 setup = prepare(point, timing_only)
+            footprint = Footprint.of(setup)
             for search in searches(point, replace(setup, notes=(*setup.notes, *notes))):
                 with point.origin.located("methods", search.name):
-                    most = max(most, _estimate_memory(search))
+                    most = max(most, footprint.worker_bytes(search, device))
                     _try_sampler(search)
                 found.append(search)
         _check_sweep_matters(points, found)
@@ -94,22 +91,6 @@ def _try_sampler(search: Search) -> None:
         planned_weights(drawn.value, fed, "unbiased")
     except (Exception, RunEnded):
         return  # A sampler that fails is left to its run, which reports the traceback.
-
-
-def _estimate_memory(search: Search) -> int:
-    setup, setting = search.setup, search.setup.setting
-    vector_bytes = max(search.arm(index).state_bytes for index in range(len(search.candidates)))
-    vectors = vector_bytes // (setting.parameters * setting.parameter_bytes)
-    seeds = search.arm(0).group_size(len(setup.scenario.seeds))
-    # A checkpoint holds the vectors a second time.
-    run_bytes = 2 * vector_bytes + CLIENT_BYTES * setting.clients
-    needed = PROCESS_BYTES + setup.data_bytes * (seeds if setup.data_per_seed else 1) + seeds * run_bytes
-    if needed > (total := psutil.virtual_memory().total):
-        held = f"{vectors:,} vectors of {setting.parameters:,} parameters"
-        advice = "lower `cohort` or `clients`, or choose a smaller `problem.model`"
-        advice = f"it holds {held}: {advice}" if vector_bytes > setup.data_bytes else "use fewer `problem.data.samples`"
-        raise InputError(f"needs about {needed / 2**30:,.1f} GiB, and this machine has {total / 2**30:.1f}; {advice}")
-    return needed
 
 
 def _yaml(data: dict[str, Any]) -> str:

@@ -1,0 +1,63 @@
+"""An estimate of the most memory that a worker holds at once."""
+
+from dataclasses import dataclass
+
+import psutil
+
+from fedsim_des.core.errors import InputError, collected_notes
+from fedsim_des.study.setup import Setup
+from fedsim_des.study.tuning import Search
+
+PROCESS_BYTES = 512 * 2**20
+"""What a worker takes besides its data: Python, its libraries and the engine's caches."""
+CLIENT_BYTES = 200
+ROW_BYTES = 40
+"""For each seed: a row's place in its split, and its weight in a score."""
+DEALING_BYTES = 64
+"""For each row, while one seed's are held out and dealt."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory of one point's data."""
+
+    shared: int = 0
+    each: int = 0
+    """What each seed of a group adds."""
+    reading: int = 0
+    """The peak before any run starts, while the data is held both as it was read and as the model takes it."""
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Footprint":
+        with collected_notes():
+            instance = setup.instance(setup.scenario.seeds[0])
+        if instance is None or instance.origin is None:
+            return cls()
+        source, rows = instance.origin.shared_bytes, sum(map(len, instance.origin.kept.values()))
+        scaled = setup.data_bytes if instance.moments else 0
+        shared, each = DEALING_BYTES * rows, ROW_BYTES * rows + scaled
+        if setup.data_per_seed and not scaled:
+            each += source
+        else:
+            shared += source
+        if setup.scenario.instance != "per_seed":
+            shared, each = shared + each, 0
+        return cls(shared, each, 2 * source)
+
+    def worker_bytes(self, search: Search, device: str) -> int:
+        """For the hungriest of a method's settings. A GPU's vectors count, as each checkpoint brings them here."""
+        setting, seeds = search.setup.setting, len(search.setup.scenario.seeds)
+        arms = [search.arm(index) for index in range(len(search.candidates))]
+        # A checkpoint holds the vectors a second time.
+        own = self.each + CLIENT_BYTES * setting.clients
+        runs = max(arm.group_size(seeds, device) * (own + 2 * arm.state_bytes) for arm in arms)
+        needed = PROCESS_BYTES + max(self.reading, self.shared + runs)
+        if needed > (total := psutil.virtual_memory().total):
+            vector_bytes, advice = max(arm.state_bytes for arm in arms), "use fewer rows or features in `problem.data`"
+            if vector_bytes > search.setup.data_bytes:
+                vectors = vector_bytes // (setting.parameters * setting.parameter_bytes)
+                advice = f"it holds {vectors:,} vectors of {setting.parameters:,} parameters: "
+                advice += "lower `cohort` or `clients`, or choose a smaller `problem.model`"
+            sizes = f"needs about {needed / 2**30:,.1f} GiB, and this machine has {total / 2**30:.1f}"
+            raise InputError(f"{sizes}; {advice}")
+        return needed
