@@ -3,6 +3,7 @@
 The rest of the engine uses only what both libraries spell alike, through `xp`, and the methods here.
 """
 
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -155,9 +156,13 @@ class Tensors(Arrays):
     product = matmul
 
 
-def check_device(device: str) -> None:
+def check_device(device: str, here: bool = True) -> None:
+    """Refuse a kind of device that the engine does not support and, if it is to run `here`, one that does not work."""
+    if not re.fullmatch(r"(cpu|cuda)(:\d+)?", device):
+        raise InputError(f"cannot use the device '{device}': only cpu, cuda and cuda:N are supported")
     try:
-        _torch().zeros(1, device=device).cpu()
+        if here:
+            _torch().zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"cannot use the device '{device}': {str(error).splitlines()[0]}") from None
 

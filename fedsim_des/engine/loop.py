@@ -1,12 +1,10 @@
 """A whole descent of a dense network as one loop, compiled by Numba.
 
 A step of a small model is less arithmetic than one array operation costs to call. So this is the one place where the
-descent rule is written a second time, for plain SGD in float32. Numba renews its cache when this file changes, but not
-when `tiles` or `simd` do.
+descent rule is written a second time, for plain SGD in float32.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numba
@@ -15,6 +13,8 @@ from numba import float32, float64, int64, types
 from numpy import float32 as f32
 from numpy.typing import NDArray
 
+from fedsim_des.engine import simd, tiles
+from fedsim_des.engine.caching import cached_jit
 from fedsim_des.engine.simd import LANES, bits_to_exponent, load, store, view, where_below, zeros
 from fedsim_des.engine.tiles import OPTIONS, TILE, Rule, backward, copy_row, dots, inner, update
 
@@ -243,9 +243,7 @@ def _read(kind: Any, dimensions: int) -> Any:
     return types.Array(kind, dimensions, "C", readonly=True)
 
 
-descend: Any = numba.njit(_descend, nogil=True, **OPTIONS)
-with suppress(RuntimeError):  # With no folder to write to, each process compiles for itself.
-    descend.enable_caching()
+descend = cached_jit(_descend, (simd, tiles), nogil=True, **OPTIONS)
 # One signature, so that read-only data is no reason to compile again.
 descend.compile(
     (

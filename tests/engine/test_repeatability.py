@@ -1,5 +1,7 @@
 """What a result may depend on: its task, and nothing else."""
 
+import importlib
+import os
 import random
 import subprocess
 import sys
@@ -123,9 +125,54 @@ def test_a_large_cohort_needs_little_more_memory_than_its_replies(kit):
     assert peak < len(results) * vector.nbytes + 12e6
 
 
-def test_an_unknown_device_is_bad_input(kit):
-    with pytest.raises(InputError, match="cannot use the device 'abacus'"):
-        Engine(Objective(), kit.make_instance(), "abacus")
+@pytest.mark.parametrize("device", ["abacus", "mps", "xpu:0", "meta"])
+def test_an_unsupported_device_is_refused_by_name(kit, device):
+    with pytest.raises(InputError, match=f"cannot use the device '{device}': only cpu, cuda"):
+        Engine(Objective(), kit.make_instance(), device)
+
+
+def test_torchs_own_mkl_is_held_to_one_thread_and_let_go():
+    """Torch is first imported under the limit, where OpenMP's count is already 1 and MKL's is not."""
+    code = """
+import re, threading
+from threadpoolctl import threadpool_limits
+from fedsim_des.core.threads import one_thread
+
+def counts():
+    return set(re.findall(r"(?:omp|mkl)_get_max_threads\\(\\) : (\\d+)", torch.__config__.parallel_info()))
+
+def limited():
+    with threadpool_limits(1), one_thread():
+        print(counts())
+
+with one_thread():
+    import torch
+    with one_thread():
+        print(counts())
+print(counts())
+thread = threading.Thread(target=limited)
+thread.start()
+thread.join()
+"""
+    threads = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | threads, text=True)
+    assert printed.split() == ["{'1'}", "{'2'}", "{'1'}"]
+
+
+def test_compiled_code_is_renewed_when_a_module_that_it_inlines_changes(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "outer.py").write_text(
+        "import inner\nfrom fedsim_des.engine.caching import cached_jit\n"
+        "def f(): return inner.VALUE\nf = cached_jit(f, [inner])"
+    )
+    found = []
+    for value in (1, 1, 2):
+        (tmp_path / "inner.py").write_text(f"VALUE = {value}")
+        function = importlib.import_module("outer").f
+        found.append((function(), len(function.stats.cache_hits)))
+        del sys.modules["outer"], sys.modules["inner"]
+    assert found == [(1, 0), (1, 1), (2, 0)]
 
 
 def test_nothing_to_do(kit):

@@ -38,6 +38,8 @@ def mirror(tmp_path, monkeypatch):
             server.requests += 1
             content = server.files.get(self.path[1:])
             self.send_response(404 if content is None else 200)
+            if server.says_length:
+                self.send_header("Content-Length", str(len(content or b"")))
             self.end_headers()
             self.wfile.write(content or b"")
 
@@ -48,6 +50,7 @@ def mirror(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.url = {}, 0, f"http://127.0.0.1:{server.server_port}"
+        server.says_length = False
         for source in (Mnist, Emnist, Cifar10):
             monkeypatch.setattr(source, "home", server.url)
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
@@ -62,6 +65,17 @@ def mnist(mirror, monkeypatch):
     mirror.files = {name: gzip.compress(content) for name, content in IDX_FILES.items()}
     monkeypatch.setattr(Mnist, "checksums", {name: md5(content) for name, content in IDX_FILES.items()})
     return {"kind": "mnist", "url": mirror.url}
+
+
+@pytest.mark.parametrize(("terminal", "says_length"), [(True, True), (True, False), (False, True)])
+def test_progress_is_shown_on_a_terminal(load, mirror, mnist, capsys, monkeypatch, terminal, says_length):
+    monkeypatch.setattr("rich.console.Console.is_terminal", terminal)
+    mirror.says_length = says_length
+    load(mnist)
+    printed, size = capsys.readouterr(), len(mirror.files["train-images-idx3-ubyte.gz"]) / 1000
+    assert not printed.out
+    assert (f"{size:.1f}/{size:.1f} kB" in printed.err) == (terminal and says_length)
+    assert ("━" in printed.err) == terminal
 
 
 def test_downloads_once(load, mirror, mnist, tmp_path):

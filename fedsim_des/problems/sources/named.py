@@ -70,11 +70,14 @@ class Named(Stored):
     def _fetch(self, name: str) -> Path:
         import pooch
 
+        from fedsim_des.problems.sources.progress import download_bar
+
         folder = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("fedsim-des")).expanduser() / str(self.kind)
 
         def download(url: str, temporary: str, store: Any) -> None:
             # Checked here, and not by pooch, which hashes only the bytes as sent. A bad file never enters the cache.
-            pooch.HTTPDownloader(timeout=30)(url, temporary, store)
+            with download_bar(name) as bar:
+                pooch.HTTPDownloader(bar, chunk_size=2**16, timeout=30)(url, temporary, store)
             self._verify(Path(temporary), name)
 
         store = pooch.create(folder, self.url or self.home, registry={name: None})
