@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.problems.instance import Task
-from fedsim_des.problems.outputs import by_position, cross_entropy, ends_in, squared_error
+from fedsim_des.problems.outputs import by_position, cross_entropy, ends_in, of_rows, scores_in, squared_error, with_scores
 from fedsim_des.problems.padding import PADDING, is_real
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Criterion:
     """Whether a batch's loss is the sum of its values, with no divisor."""
     whole = False
     """Whether the loss exists only for a batch as a whole. Each sample then has the batch's loss as its value."""
+    by_sample = True
+    """Whether each of the model's outputs has a row for each sample, so that those of several batches can be joined."""
     threshold = 0.0
     """A single output above this means class 1."""
     classes_second = False
@@ -70,7 +72,7 @@ class Criterion:
             return per_sample(self._loss(outputs, targets), samples, self.adds_positions).where(real, 0)
         if real.any():
             return self._loss(outputs, targets).reshape(1) * real
-        return _first(outputs).flatten()[:0].sum().expand(samples)
+        return scores_in(outputs).flatten()[:0].sum().expand(samples)
 
     def masses(self, y: NDArray) -> NDArray | None:
         """The mass of each row of a data set, or None if all are 1."""
@@ -94,7 +96,7 @@ class Criterion:
 
     def correct(self, outputs: Any, targets: "Tensor") -> "Tensor":
         """How many of each sample's labels the model gets right."""
-        scores, labels = by_position(_first(outputs), targets, self.classes_second), targets.reshape(-1)
+        scores, labels = by_position(scores_in(outputs), targets, self.classes_second), targets.reshape(-1)
         guesses = scores[:, 0] > self.threshold if scores.shape[1] == 1 else scores.argmax(1)
         return ((guesses == labels) & is_real(labels, self.ignored)).reshape(len(targets), -1).sum(1)
 
@@ -105,9 +107,12 @@ class Criterion:
         if loss is None:  # Torch's cross-entropy knows padding; its binary form does not.
             self._knows_padding = outputs.numel() > targets.numel()
             return
+        from torch.utils._pytree import tree_leaves
+
         from fedsim_des.problems.torch_losses import adjusted, is_torchs
 
         loss = loss() if isinstance(loss, type) else loss
+        self.by_sample = all(getattr(part, "shape", ())[:1] == targets.shape[:1] for part in tree_leaves(outputs))
         # Torch's losses of values cannot take padding, so they are tried without it.
         given = targets.where(targets != PADDING, 0) if self.classifies and is_torchs(loss) else targets
         written, calls = _watch(loss, outputs, given)
@@ -129,8 +134,6 @@ class Criterion:
 
     def _take_apart(self, loss: Any, calls: "list[Call]", written: "Tensor", outputs: Any, targets: "Tensor") -> bool:
         """Find values and masses that give a loss that reduces, if there are any."""
-        from torch.utils._pytree import tree_map
-
         from fedsim_des.problems.torch_losses import adjusted
 
         for unreduced, reduction, weights in _unreduced(loss, calls, written, targets):
@@ -141,9 +144,8 @@ class Criterion:
                 values = self(outputs, targets).detach().numpy()
                 masses = self._masses(targets.numpy()) if self.classifies else np.ones(len(targets))
                 for rows in (slice(None), slice(0, 5), slice(-7, None)):
-                    part = tree_map(lambda tensor, rows=rows: tensor[rows], outputs)
                     found = values[rows].sum() / (1 if self.adds_samples else masses[rows].sum() or np.nan)
-                    expected = adjusted(loss, True, part, targets[rows]).item()
+                    expected = adjusted(loss, True, of_rows(outputs, rows, len(targets)), targets[rows]).item()
                     if np.isfinite(expected) and not np.isclose(found, expected, 2e-5, 0):
                         break
                 else:
@@ -151,7 +153,7 @@ class Criterion:
         return False
 
     def _read_outputs(self, calls: "list[Call]", outputs: Any, targets: "Tensor") -> None:
-        scores = _first(outputs)
+        scores = scores_in(outputs)
         self.classes_second = any(call.input.shape == scores.shape and call.input.equal(scores) for call in calls)
         if scores.numel() != targets.numel():
             return
@@ -162,11 +164,11 @@ class Criterion:
 
     def _aims_at_labels(self, outputs: Any, targets: "Tensor") -> bool:
         """Whether the loss likes an output of 0 best for class 0. One of log-odds likes any lower one better."""
-        from torch.utils._pytree import tree_map
+        scores, labels = scores_in(outputs), targets.where(is_real(targets, self.ignored), 0)
 
         def at(value: float) -> float:
-            filled = tree_map(lambda tensor: tensor.detach() * 0 + value, outputs)
-            return self._loss(filled, targets * 0).sum().item()
+            guesses = labels.to(scores).where(labels > 0, value).reshape(scores.shape)
+            return self._loss(with_scores(outputs, guesses), labels).sum().item()
 
         try:
             return not at(-0.5) < at(0.0)
@@ -178,10 +180,25 @@ def ignore_index(loss: Any, outputs: Any, targets: "Tensor") -> int:
     """The label that the loss leaves out, also where it says so only inside a function."""
     from fedsim_des.problems.torch_losses import Adjusted
 
+    loss = loss() if isinstance(loss, type) else loss
     with suppress(Exception), Adjusted(reduces=True) as mode:  # Labels may not yet be what it expects.
-        (loss() if isinstance(loss, type) else loss)(outputs, targets)
-    named = [getattr(loss, "ignore_index", None), *(call.options.get("ignore_index") for call in mode.calls)]
-    return next((index for index in named if index not in (None, PADDING)), PADDING)  # type: ignore[return-value]
+        loss(outputs, targets)
+    named: list[Any] = [getattr(loss, "ignore_index", None), *(call.options.get("ignore_index") for call in mode.calls)]
+    if targets.ndim > 1 and not targets.is_floating_point() and all(c.options.get("weight") is None for c in mode.calls):
+        with suppress(Exception):
+            named += _masked_labels(loss, outputs, targets)
+    return next((index for index in named if index not in (None, PADDING)), PADDING)
+
+
+def _masked_labels(loss: Any, outputs: Any, targets: "Tensor") -> list[int]:
+    """The first or last label, if the loss masks it by hand: then just its positions get no gradient."""
+    import torch
+
+    scores = torch.zeros_like(scores_in(outputs), requires_grad=True)
+    (gradient,) = torch.autograd.grad(loss(with_scores(outputs, scores), targets).sum(), scores)
+    unused = (by_position(gradient, targets) == 0).all(1).reshape(targets.shape)
+    ends = int(targets.min()), int(targets.max())
+    return [label for label in ends if unused.equal(~is_real(targets, label))]
 
 
 def _watch(loss: Any, outputs: Any, targets: "Tensor") -> "tuple[Tensor, list[Call]]":
@@ -220,13 +237,6 @@ def _unreduced(
         yield partial(adjusted, switched, True), loss.reduction, None
     elif inspect.isfunction(loss) and (parameter := inspect.signature(loss).parameters.get("reduction")):
         yield partial(adjusted, partial(loss, reduction="none"), True), parameter.default, None
-
-
-def _first(outputs: Any) -> "Tensor":
-    """The scores, which come first if the model returns several things."""
-    from torch.utils._pytree import tree_leaves
-
-    return outputs if hasattr(outputs, "shape") else tree_leaves(outputs)[0]
 
 
 def check_broadcast(values: Any, outputs: Any, targets: "Tensor") -> None:

@@ -23,6 +23,32 @@ def by_position(outputs: "Tensor", targets: "Tensor", classes_second: bool = Fal
     return outputs.reshape(targets.numel(), -1)
 
 
+def scores_in(outputs: Any) -> "Tensor":
+    """They come first if the model returns several things."""
+    from torch.utils._pytree import tree_leaves
+
+    return outputs if hasattr(outputs, "shape") else tree_leaves(outputs)[0]
+
+
+def with_scores(outputs: Any, scores: "Tensor") -> Any:
+    from torch.utils._pytree import tree_map
+
+    own = scores_in(outputs)
+    return tree_map(lambda part: scores if part is own else part, outputs)
+
+
+def of_rows(outputs: Any, rows: Any, samples: int) -> Any:
+    """Some samples' outputs, also where their positions are flattened into the first axis."""
+    from torch.utils._pytree import tree_map
+
+    def select(part: Any) -> Any:
+        if not getattr(part, "ndim", 0) or len(part) % samples:
+            return part
+        return part.unflatten(0, (samples, -1))[rows].flatten(0, 1)
+
+    return tree_map(select, outputs)
+
+
 def cross_entropy(outputs: "Tensor", targets: "Tensor") -> "Tensor":
     import torch
 

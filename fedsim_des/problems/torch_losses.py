@@ -97,7 +97,7 @@ def _fitted(function: Callable[..., Tensor], options: dict[str, Any], outputs: T
             options[name] = options[name].to(outputs)  # Kept, so that it is moved once.
     if function not in _OF_CLASSES:
         targets = (targets.reshape(outputs.shape) if targets.numel() == outputs.numel() else targets).to(outputs.dtype)
-    elif targets.ndim > 1 and outputs.shape[:-1] == targets.shape != (outputs.shape[0], *outputs.shape[2:]):
+    elif targets.ndim > 1 and outputs.shape[:-1] in (targets.shape, (targets.numel(),)) and outputs[:, 0].shape != targets.shape:
         found = function(by_position(outputs, targets), targets.flatten(), **options)
         return found.reshape(targets.shape) if found.ndim else found
     return function(outputs, targets, **options)

@@ -108,6 +108,9 @@ CASES = {
     "own reduction": ("classes", None, dense(4), Focal(), None, "Fused"),
     "root": ("values", None, dense(4), lambda z, y: F.mse_loss(z, y).sqrt(), None, "Looped"),
     "shifted": ("tags", -100, tagger(4), shifted, None, "Looped"),
+    "hand mask": ("tags", 0, tagger(4), lambda z, y: ce(z[y != 0], y[y != 0]), None, "Looped"),
+    "flattened": ("tags", -100, tagger(4, nn.Flatten(0, 1)), nn.CrossEntropyLoss(), flat(ce), "Mapped"),
+    "flattened, halved": ("tags", -100, tagger(4, nn.Flatten(0, 1)), lambda z, y: flat(ce)(z, y) / 2, None, "Looped"),
     "masked": ("tags", -100, tagger(4), lambda z, y: ce(z[y >= 0], y[y >= 0]), None, "Looped"),
 }
 
@@ -128,7 +131,7 @@ class Plain:
 
     def accuracy(self, threshold):
         guesses = self.z[..., 0] > threshold if self.z.shape[-1] == 1 else self.z.argmax(-1)
-        return (guesses == self.y)[self.y != (-100 if self.pad is None else self.pad)].double().mean().item()
+        return (guesses.reshape(self.y.shape) == self.y)[self.y != (-100 if self.pad is None else self.pad)].double().mean().item()
 
 
 @pytest.mark.parametrize(("device", "reference"), [("cpu", False), ("cpu", True), ("cpu:0", False)])
@@ -172,7 +175,7 @@ def test_gradients_and_scores_are_torchs(name, device, reference):
             threshold = 0.5 if name in ("bce", "padded bce", "by hand", "squared labels") else 0
             close(scores[f"{split}_accuracy"], plain.accuracy(threshold))
     for metric in by_row:
-        if "loss" in metric and (name in ("root", "shifted", "masked") or "sum" in name):
+        if "loss" in metric and ((path == "Looped" and name != "kl") or "sum" in name):
             assert scores[metric] is None
         else:
             values, weights = scores[metric]
