@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,6 +15,7 @@ from fedsim_des.engine.sweep import Sweep
 from fedsim_des.engine.task import BY_ROW
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.objective import own_metric
+from fedsim_des.problems.outputs import of_rows
 
 Point = tuple[Instance, Vector, NDArray[np.float64] | None]
 Scores = dict[str, Any]
@@ -88,7 +88,7 @@ class ModelEvaluator(Evaluator):
         needs = {
             "loss": wanted & _LOSSES and not whole,
             "accuracy": wanted & {"accuracy", f"accuracy{BY_ROW}"},
-            "outputs": names or (whole and wanted & _LOSSES),
+            "outputs": names or (whole and wanted & _LOSSES and path.criterion.by_sample),
             _GRADIENT: _GRADIENT in wanted and not whole,
         }
         needed = {name for name, need in needs.items() if need}
@@ -111,8 +111,11 @@ class ModelEvaluator(Evaluator):
             for result, gradient in zip(results, path.arrays.get(sum(columns[_GRADIENT])), strict=True):
                 result[_GRADIENT] = gradient
         for lane, (result, sweep) in enumerate(zip(results, sweeps, strict=True)):
-            if "outputs" in needed:
-                result |= self._of_outputs(wanted, [piece[lane] for piece in columns["outputs"]], sweep)
+            outputs = _joined([piece[lane] for piece in columns["outputs"]], sweep) if "outputs" in needed else None
+            if names:
+                result |= self._own_metrics(names, outputs, sweep)
+            if whole and wanted & _LOSSES:
+                result |= self._whole_losses(wanted, points[lane], outputs, sweep)
             if whole and _GRADIENT in wanted:
                 result[_GRADIENT] = self._gradient_by_client(points[lane], sweep)
         return results
@@ -148,31 +151,40 @@ class ModelEvaluator(Evaluator):
                 columns["loss"].append(path.losses(outputs, y))
         return columns
 
-    def _of_outputs(self, wanted: set[str], pieces: list[Any], sweep: Sweep) -> Scores:
-        """The scores that need all outputs at once: the user's metrics, and a loss that exists only for a batch."""
+    def _own_metrics(self, names: set[str], outputs: Any, sweep: Sweep) -> Scores:
         import torch
-        from torch.utils._pytree import tree_map
 
-        outputs = tree_map(lambda *parts: torch.cat(parts).cpu()[sweep.own], *pieces)
-        targets, criterion = torch.from_numpy(sweep.split.y[sweep.split.rows]), self.path.criterion
-        scores: Scores = {
-            name: own_metric(metric, outputs, targets, sweep.shares, criterion.ignored)
-            for name, metric in self.path.objective.metrics.items()
-            if name in wanted
-        }
+        targets, metrics = torch.from_numpy(sweep.split.y[sweep.split.rows]), self.path.objective.metrics
+        ignored = self.path.criterion.ignored
+        return {name: own_metric(metrics[name], outputs, targets, sweep.shares, ignored) for name in names}
+
+    def _whole_losses(self, wanted: set[str], point: Point, outputs: Any, sweep: Sweep) -> Scores:
+        """A loss that exists only for a batch, on the whole split or on each client's rows."""
+        import torch
+
+        path, split, criterion = self.path, sweep.split, self.path.criterion
+        path.begin_evaluation(point[2])
+        at = path.bind(path.arrays.stack([point[1]]))
 
         @torch.no_grad()
         def values(pooled: bool) -> NDArray:
             found = np.zeros(sweep.length)
-            for rows in sweep.groups(pooled):
-                found[sweep.own[rows]] = criterion(tree_map(itemgetter(rows), outputs), targets[rows]).detach().numpy()
+            for group in sweep.groups(pooled):
+                rows = split.rows[group]
+                if criterion.by_sample:
+                    own = of_rows(outputs, group, len(split.rows))
+                    found[sweep.own[group]] = criterion(own, torch.from_numpy(split.y[rows])).numpy()
+                else:
+                    x, y = (path.arrays.put(array[rows])[None] for array in (split.x, split.y))
+                    found[sweep.own[group]] = path.arrays.get(path.losses(path.outputs(at, x), y))[0]
             return found
 
-        if criterion.whole and "loss" in wanted:
+        scores: Scores = {f"loss{BY_ROW}": None}
+        if "loss" in wanted:
             scores["loss"] = sweep.loss(values(sweep.pooled))
-        if criterion.whole and _OBJECTIVE in wanted:
+        if _OBJECTIVE in wanted:
             scores[_OBJECTIVE] = sweep.objective(values(False))
-        return scores | {f"loss{BY_ROW}": None} if criterion.whole else scores
+        return scores
 
     def _gradient_by_client(self, point: Point, sweep: Sweep) -> NDArray:
         path, arrays, split = self.path, self.path.arrays, sweep.split
@@ -184,6 +196,14 @@ class ModelEvaluator(Evaluator):
             batch = Batch(x, y, arrays.floats([sweep.objective.factors[rows]]), x.shape[1])
             path.add_gradient(at, batch, gradient, train=False)
         return arrays.get(gradient.flat)[0]
+
+
+def _joined(pieces: list[Any], sweep: Sweep) -> Any:
+    """The outputs for the split's rows, from those of all rows that were read."""
+    import torch
+    from torch.utils._pytree import tree_map
+
+    return of_rows(tree_map(lambda *parts: torch.cat(parts).cpu(), *pieces), sweep.own, sweep.length)
 
 
 class QuadraticEvaluator(Evaluator):

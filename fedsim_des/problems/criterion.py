@@ -16,7 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.problems.instance import Task
-from fedsim_des.problems.outputs import by_position, cross_entropy, ends_in, of_rows, scores_in, squared_error, with_scores
+from fedsim_des.problems.outputs import (
+    by_position,
+    cross_entropy,
+    ends_in,
+    of_rows,
+    scores_in,
+    squared_error,
+    with_scores,
+)
 from fedsim_des.problems.padding import PADDING, is_real
 
 if TYPE_CHECKING:
@@ -114,8 +122,10 @@ class Criterion:
         loss = loss() if isinstance(loss, type) else loss
         self.by_sample = all(getattr(part, "shape", ())[:1] == targets.shape[:1] for part in tree_leaves(outputs))
         # Torch's losses of values cannot take padding, so they are tried without it.
-        given = targets.where(targets != PADDING, 0) if self.classifies and is_torchs(loss) else targets
+        given = targets.where(targets != PADDING, 0) if self.classifies else targets
         written, calls = _watch(loss, outputs, given)
+        if not (is_torchs(loss) or (calls and not any(call.of_classes for call in calls))):
+            written, calls = _watch(loss, outputs, given := targets)
         check_broadcast(written, outputs, targets)
         as_written = partial(adjusted, loss, True)
         if written.numel() > 1:
@@ -184,7 +194,8 @@ def ignore_index(loss: Any, outputs: Any, targets: "Tensor") -> int:
     with suppress(Exception), Adjusted(reduces=True) as mode:  # Labels may not yet be what it expects.
         loss(outputs, targets)
     named: list[Any] = [getattr(loss, "ignore_index", None), *(call.options.get("ignore_index") for call in mode.calls)]
-    if targets.ndim > 1 and not targets.is_floating_point() and all(c.options.get("weight") is None for c in mode.calls):
+    tags = targets.ndim > 1 and not targets.is_floating_point() and scores_in(outputs).numel() > targets.numel()
+    if tags and all(c.options.get("weight") is None for c in mode.calls):
         with suppress(Exception):
             named += _masked_labels(loss, outputs, targets)
     return next((index for index in named if index not in (None, PADDING)), PADDING)
@@ -194,7 +205,7 @@ def _masked_labels(loss: Any, outputs: Any, targets: "Tensor") -> list[int]:
     """The first or last label, if the loss masks it by hand: then just its positions get no gradient."""
     import torch
 
-    scores = torch.zeros_like(scores_in(outputs), requires_grad=True)
+    scores = torch.full_like(scores_in(outputs), 0.3, requires_grad=True)
     (gradient,) = torch.autograd.grad(loss(with_scores(outputs, scores), targets).sum(), scores)
     unused = (by_position(gradient, targets) == 0).all(1).reshape(targets.shape)
     ends = int(targets.min()), int(targets.max())
@@ -228,9 +239,9 @@ def _unreduced(
         labels_as_given = call.target.flatten().double().equal(targets.flatten().double())
         if call.result is written and len(calls) == 1 and (labels_as_given or not call.of_classes):
             reduction, weights = call.options["reduction"], call.options.get("weight")
-            divides = weights is not None and call.of_classes and "ignore_index" in call.options and reduction == "mean"
+            divides = call.of_classes and "ignore_index" in call.options and reduction == "mean"
             unreduced = call.unreduced() if is_torchs(loss) else partial(adjusted, loss, False)
-            yield unreduced, reduction, weights.detach().double().numpy() if divides else None
+            yield unreduced, reduction, weights.detach().double().numpy() if divides and weights is not None else None
     if hasattr(loss, "reduction"):
         switched = copy.copy(loss)
         switched.reduction = "none"

@@ -18,7 +18,7 @@ _OF_VALUES = (
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
     *(functional.poisson_nll_loss, functional.soft_margin_loss, functional.multilabel_soft_margin_loss),
 )
-_PARAMETERS = {loss: list(inspect.signature(loss).parameters) for loss in (*_OF_CLASSES, *_OF_VALUES)}  # type: ignore[arg-type]
+_PARAMETERS = {loss: list(inspect.signature(loss).parameters) for loss in (*_OF_CLASSES, *_OF_VALUES)}
 
 
 @dataclass
@@ -97,7 +97,11 @@ def _fitted(function: Callable[..., Tensor], options: dict[str, Any], outputs: T
             options[name] = options[name].to(outputs)  # Kept, so that it is moved once.
     if function not in _OF_CLASSES:
         targets = (targets.reshape(outputs.shape) if targets.numel() == outputs.numel() else targets).to(outputs.dtype)
-    elif targets.ndim > 1 and outputs.shape[:-1] in (targets.shape, (targets.numel(),)) and outputs[:, 0].shape != targets.shape:
+    elif (
+        targets.ndim > 1
+        and outputs.shape[:-1] in (targets.shape, (targets.numel(),))
+        and outputs[:, 0].shape != targets.shape
+    ):
         found = function(by_position(outputs, targets), targets.flatten(), **options)
         return found.reshape(targets.shape) if found.ndim else found
     return function(outputs, targets, **options)

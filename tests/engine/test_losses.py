@@ -95,6 +95,10 @@ CASES = {
     "softmax": ("classes", None, dense(4, nn.Softmax(1)), lambda p, y: F.nll_loss(p.log(), y), None, "Mapped"),
     "bce": ("binary", None, dense(1, nn.Sigmoid()), nn.BCELoss(), binary(bce), "Mapped"),
     "padded bce": ("binary tags", -100, tagger(1, nn.Sigmoid()), nn.BCELoss(), binary(bce), "Mapped"),
+    "wrapped bce": (
+        *("binary tags", -100, tagger(1), lambda z, y: logit_bce(z[..., 0], y.to(z)), binary(logit_bce), "Mapped"),
+    ),
+    "masked bce": ("binary", -100, dense(1), binary(logit_bce), None, "Fused"),
     "by hand": ("binary", None, dense(1, nn.Sigmoid()), by_hand, lambda p, y: by_hand(p, y).mean(), "Mapped"),
     "pos_weight": (
         *("binary", -100, dense(1), nn.BCEWithLogitsLoss(pos_weight=WEIGHT[2:3])),
@@ -131,7 +135,12 @@ class Plain:
 
     def accuracy(self, threshold):
         guesses = self.z[..., 0] > threshold if self.z.shape[-1] == 1 else self.z.argmax(-1)
-        return (guesses.reshape(self.y.shape) == self.y)[self.y != (-100 if self.pad is None else self.pad)].double().mean().item()
+        return (
+            (guesses.reshape(self.y.shape) == self.y)[self.y != (-100 if self.pad is None else self.pad)]
+            .double()
+            .mean()
+            .item()
+        )
 
 
 @pytest.mark.parametrize(("device", "reference"), [("cpu", False), ("cpu", True), ("cpu:0", False)])
