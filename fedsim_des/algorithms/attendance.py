@@ -107,7 +107,7 @@ class Attendance:
         self.pools = pools if apart.any() or common.spread is not None else []
 
 
-def _apart(jobs: Floats, misses: Floats) -> np.ndarray:
+def _apart(jobs: np.ndarray, misses: np.ndarray) -> np.ndarray:
     """Which groups have a rate of their own. The one that differs most from the rest leaves first."""
     apart = np.zeros(len(jobs), bool)
     while len(left := np.flatnonzero(~apart & (jobs > 0))) > 1:
@@ -122,7 +122,8 @@ def _apart(jobs: Floats, misses: Floats) -> np.ndarray:
 
 def _best_fit(jobs: Floats, misses: Floats) -> Floats:
     """The log-likelihood of each record at its own rate."""
-    return sum(count * np.log(np.maximum(count, 1) / jobs) for count in (misses, jobs - misses))  # type: ignore[return-value]
+    lost, arrived = (count * np.log(np.maximum(count, 1) / jobs) for count in (misses, jobs - misses))
+    return lost + arrived
 
 
 def _likelihood(asked: Floats, missed: Floats) -> tuple[Floats, Floats]:

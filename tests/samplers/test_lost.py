@@ -60,3 +60,15 @@ def test_the_fleets_groups_are_the_pools(timeline):
     fleet = [{"count": 5000, "compute": 1}, {"count": 5000, "compute": 1, "dropout": {"probability": 0.8}}]
     used = timeline(fleet, {"rounds": 80}, {"cohort": 100}).jobs.query("outcome == 'used'")
     assert np.average(used["client"] >= 5000, weights=used["weight"]) == pytest.approx(0.5, abs=0.04)
+
+
+def test_oort_keeps_its_plain_mean_when_replies_are_lost(simulate):
+    scenario = {
+        "problem": {"data": {"kind": "synthetic", "samples": 200, "features": 2, "classes": 2}, "partition": "iid"},
+        "fleet": [{"count": 5, "compute": 1}, {"count": 5, "compute": 1, "dropout": {"probability": 0.7}}],
+        "methods": {"m": {"sampler": "oort", "cohort": 8}},
+        "stop": {"rounds": 20},
+        "seeds": 1,
+    }
+    weights = simulate(scenario).jobs.query("outcome == 'used'").groupby("round")["weight"]
+    np.testing.assert_allclose(weights.max(), 1 / weights.size())

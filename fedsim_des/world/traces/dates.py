@@ -39,9 +39,9 @@ def dates(table: Table, columns: Sequence[str], date_format: str | None) -> np.n
         if len(days[day]) == 1 and clock:
             times[column, row] = _stamp(datetime.combine(min(days[day]), clock))
     example = "set 'date_format', such as '%d/%m/%Y %H:%M'"
-    for column, own, unsure in zip(columns, times, doubtful, strict=True):
-        table.refuse(unsure, column, f"the file does not show the order of day, month and year; {example}")
-        table.refuse_unread(own, column, f"expected a date like {date_format or f'2024-03-01 14:30; or {example}'}")
+    for name, own, unsure in zip(columns, times, doubtful, strict=True):
+        table.refuse(unsure, name, f"the file does not show the order of day, month and year; {example}")
+        table.refuse_unread(own, name, f"expected a date like {date_format or f'2024-03-01 14:30; or {example}'}")
     return times.T
 
 
