@@ -21,7 +21,7 @@ class Target(Options):
     above: bool | None = None
     """Whether higher is better. It is for accuracies and not for losses; a metric of your own needs it stated."""
     sustain: Count = 1
-    """How many evaluations in a row must meet it. The first of them counts as the time of arrival."""
+    """How many rounds in a row must meet it. The first of them counts as the time of arrival."""
 
     @classmethod
     def _from_value(cls, value: Any, handler: Any) -> Self:
@@ -52,7 +52,7 @@ class Target(Options):
         return {str(self.metric): self.threshold, "sustain": self.sustain, **direction}
 
     def __str__(self) -> str:
-        held = f" for {self.sustain} evaluations" if self.sustain > 1 else ""
+        held = f" for {self.sustain} rounds" if self.sustain > 1 else ""
         return f"{self.metric} {'at least' if self.rises else 'at most'} {self.threshold:g}{held}"
 
 

@@ -55,7 +55,8 @@ class Evaluate(Options):
     """When the server's model is scored, and on what. It takes no simulated time and changes no training."""
 
     every: Annotated[Any, BeforeValidator(lambda value: None if value is None else _interval(value))] = None
-    """Rounds (`10`), a duration (`30s`) or a cost (`50 cost`). By default, a grid over the `stop` budget."""
+    """Rounds (`10`), a duration (`30s`) or a cost (`50 cost`). By default, whenever one of them has grown by 5%.
+    It only sets the rows of `metrics`: the target is checked at every round."""
     metrics: Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)] | None = None
     """By default `train_loss` and the test metrics. The target's metric is always added."""
 

@@ -54,10 +54,11 @@ class Run:
     def restore(self, snapshot: tuple[Any, ...]) -> None:
         self.started, self.state, self.progress, self.row, self.scorer.scores, federation = snapshot
         self.fed.restore(federation)
+        self.fed.exchange.remember_totals()
 
     async def _start(self) -> None:
         self.started = True
-        await self.scorer.observe(*self.scorer.scores.latest, progress=0.0)
+        await self.scorer.observe(self.fed.exchange.totals(), self.fed.model, progress=0.0)
         self.state = await self.method.init(self.fed)
 
     async def _step(self) -> None:
@@ -84,9 +85,9 @@ class Run:
 
     async def _score_last(self, ending: RunEnded) -> RunEnded:
         try:
-            await self.scorer.score_latest()
+            await self.scorer.write_row()
         except RunEnded as found:
-            return found
+            return found if found.status == "diverged" else ending
         return ending
 
     def _finish(self, ending: RunEnded) -> None:

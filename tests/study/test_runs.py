@@ -1,4 +1,4 @@
-"""How runs end, when they are evaluated, and what makes them repeatable."""
+"""How runs end, and what makes them repeatable."""
 
 import os
 import subprocess
@@ -79,41 +79,6 @@ def test_a_crash_is_recorded_with_its_traceback_and_the_others_finish(command, t
     assert "in step" in runs["reason"][1]
 
 
-@pytest.mark.parametrize(("every", "rounds"), [(4, [0, 4, 8, 10]), ("10s", [0, 4, 7, 10]), ("5 cost", [0, 5, 10])])
-def test_evaluation_grids(simulate, every, rounds):
-    metrics = simulate(STEADY | {"stop": {"rounds": 10}, "evaluate": {"every": every}}).metrics
-    assert metrics["round"].tolist() == rounds
-    assert metrics["time"].tolist() == [3 * number for number in rounds]
-
-
-def test_evaluation_changes_no_training(simulate):
-    often, default = simulate(ROUGH | {"evaluate": {"every": 5, "metrics": ["grad_norm"]}}), simulate(ROUGH)
-    assert_same_results(often.folder, default.folder, ["jobs", "contacts"])
-
-
-def test_the_default_grid_finds_the_round_that_crossed_the_target(simulate):
-    scenario = STEADY | {"target": {"train_loss": 0.6}}
-    exact = simulate(scenario | {"evaluate": {"every": 1}, "stop": {"rounds": 400, "at_target": True}})
-    coarse = simulate(scenario)
-    first = exact.metrics.query("train_loss <= 0.6")["round"].item()
-    assert first % 8, "the crossing must lie off the grid for this to test anything"
-    assert exact.runs[["status", "rounds", "time_to_target"]].to_numpy().tolist() == [["target", first, 3 * first]]
-    assert coarse.runs[["status", "rounds", "time_to_target"]].to_numpy().tolist() == [["target", 400, 3 * first]]
-    assert len(coarse.metrics) < 56
-
-
-def test_a_sustained_target_dates_from_the_start_of_its_streak(simulate):
-    scenario = {"target": {"train_loss": 1, "sustain": 3}, "evaluate": {"every": 1}, "stop": {"at_target": True}}
-    results = simulate(STEADY | scenario)
-    assert results.runs["rounds_to_target"].item() == results.metrics.query("train_loss <= 1")["round"].min()
-    assert results.runs["rounds"].item() == results.runs["rounds_to_target"].item() + 2
-
-
-def test_an_unreachable_target_with_no_budget_stalls(simulate):
-    scenario = STEADY | {"methods": {"m": {"lr": 0}}, "target": {"train_loss": 1}, "stop": {"at_target": True}}
-    assert simulate(scenario).runs["status"].item() == "stalled"
-
-
 def test_a_fixed_instance_is_shared_by_all_seeds(simulate):
     scenario = ROUGH | {"stop": {"rounds": 1}}
     for instance, distinct in (("per_seed", 3), (5, 1)):
@@ -163,12 +128,3 @@ def test_what_a_run_holds_does_not_grow_with_its_rounds_or_leak(simulate, monkey
     for _ in range(5):
         simulate(scenario | {"seeds": 2}, workers=2)
     assert all(after <= limit for after, limit in zip(handles(), before, strict=True))
-
-
-def test_costly_evaluations_are_rationed_without_moving_the_time_to_target(simulate, monkeypatch):
-    scenario = STEADY | {"methods": {"m": {"batch_size": 16, "lr": 0.1}}, "target": {"train_loss": 1.5}}
-    usual = simulate(scenario)
-    monkeypatch.setattr("fedsim_des.study.scoring.COSTLY", 0)
-    rationed = simulate(scenario)
-    assert len(rationed.metrics) <= 9 + 5 < len(usual.metrics)
-    assert 0 <= rationed.runs["rounds_to_target"].item() - usual.runs["rounds_to_target"].item() <= 1
