@@ -68,7 +68,9 @@ def _margin(comparison: Comparison) -> Iterator[str]:
     if not comparison.rivals:
         return
     name, lead = next(iter(comparison.leads.items()))
-    rival, better = plain(name), "faster" if comparison.measure == "time" else "cheaper"
+    rival, better = plain(name), "faster than" if comparison.measure == "time" else "cheaper than"
+    if comparison.column == "time_per_reply":
+        better = "the throughput of"
     doubts = _doubts(comparison)
     if isnan(lead["speedup"]):
         return
@@ -77,17 +79,17 @@ def _margin(comparison: Comparison) -> Iterator[str]:
     elif lead["speedup"] == inf and isfinite(comparison.rivals[0][comparison.column]):
         yield f"The next, {rival}, needs {_amount(comparison, comparison.rivals[0][comparison.column])}."
     elif lead["speedup"] == inf:
-        bound = f", and is at least {_factor(lead['low'])} times {better} than {rival}" if lead["low"] > 1 else ""
+        bound = f", and is at least {_factor(lead['low'])} times {better} {rival}" if lead["low"] > 1 else ""
         did = "finish" if not comparison.target else "get there and stay" if len(comparison.fleeting) else "get there"
         yield f"It is the only method to {did} on most seeds{bound}."
     elif lead["seeds"] == 1:
         bracket = "" if isnan(lead["low"]) else f" (between {_factor(lead['low'])} and {_factor(lead['high'])})"
-        yield f"That is {_factor(lead['speedup'])} times {better} than the next, {rival}{bracket}."
+        yield f"That is {_factor(lead['speedup'])} times {better} the next, {rival}{bracket}."
         yield "One seed gives no interval: add seeds to learn how sure this is."
     else:
         spread = f"95% interval {_factor(lead['low'])} to {_factor(lead['high'])}"
         ahead = f"ahead on {lead['wins']} of {lead['seeds']} seeds"
-        yield f"That is {_factor(lead['speedup'])} times {better} than the next, {rival} ({spread}; {ahead})."
+        yield f"That is {_factor(lead['speedup'])} times {better} the next, {rival} ({spread}; {ahead})."
         if doubts:
             whom = "" if name in doubts else f" over {listed(doubts)}"
             yield f"The lead{whom} may be chance: add seeds to tell them apart."
@@ -157,9 +159,10 @@ def _by_metric(comparison: Comparison) -> list[str]:
     elif sooner:
         first = min(sooner, key=lambda row: row[measure])
         lines = [
-            f"The final values of {metric} do not compare: the budget stopped {plain(first['method'])} "
+            f"The final values of {metric} do not compare by {measure}: the budget stopped {plain(first['method'])} "
             f"{_spent(comparison, first)} and {plain(best['method'])} {_spent(comparison, best)}.",
             *_at_equal_amount(comparison, metric, first[measure]),
+            *_at_equal_budget(comparison, best, metric),
             _equal_budget(comparison),
         ]
     else:
@@ -182,6 +185,13 @@ def _at_equal_amount(comparison: Comparison, metric: str, amount: float) -> Iter
             values.append(f"{row[metric]:.3g} for {method}")
     if len(values) > 1:
         yield f"At the earlier point, the median is {listed(values)}."
+
+
+def _at_equal_budget(comparison: Comparison, best: Row, metric: str) -> Iterator[str]:
+    """The claim that does hold, where every method spent as much of the budget."""
+    for name in comparison.folder.points[comparison.point]["stop"]:
+        if name in comparison.trained and best[name] <= ALIKE * comparison.trained[name].min():
+            yield f"For equal {name}, {plain(best['method'])} ends best, at a median of {best[f'final_{metric}']:.4g}."
 
 
 def _equal_budget(comparison: Comparison) -> str:

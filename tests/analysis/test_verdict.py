@@ -100,8 +100,9 @@ def test_a_method_that_ran_for_longer_and_missed_is_beaten(folder):
 
 
 def test_final_metrics_are_not_compared_across_unequal_times(folder):
-    text = said(folder(study(slow=(4, falling(20)), quick=(1, falling(30))), target=None))
-    assert "do not compare: the budget stopped quick after 40 s and slow after 160 s" in text
+    text = said(folder(study(slow=(4, falling(20)), quick=(1, falling(30))), target=None, stop={"cost": 40}))
+    assert "For equal cost, slow ends best, at a median of 0.125." in text
+    assert "do not compare by time: the budget stopped quick after 40 s and slow after 160 s" in text
     assert "the median is 1 for slow and 0.25 for quick" in text
     assert "quick ends with the best" in said(folder(study(slow=(4, falling(30)), quick=(1, falling(20))), target=None))
 
@@ -139,7 +140,7 @@ def test_unlike_rounds_are_compared_by_reply(simulate):
     scenario = {"clients": 8, "payload": 1, "fleet": {"compute": 1}, "methods": methods, "stop": {"time": 10}}
     results = simulate(scenario, timing_only=True)
     assert results.summary()[["time_per_round", "time_per_reply"]].to_numpy().tolist() == [[1, 0.125], [0.5, 0.5]]
-    assert said(results).startswith("sync takes 0.125 s for each reply that it uses. That is 4.00 times faster")
+    assert said(results).startswith("sync takes 0.125 s for each reply that it uses. That is 4.00 times the throughput")
     assert results.speedup("async")["speedup"].tolist() == [4, 1]
 
 
