@@ -58,7 +58,7 @@ class Plots:
             axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
         shown = rows[metric].dropna().tolist()
         if (target := own_target(self._results, index)) and target.metric == metric:
-            lines["the target"] = axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (2, 2)))
+            lines["the target"] = axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (6, 3)))
             shown.append(target.threshold)
         if shown and higher_is_better(self._results, metric):
             _fit_rising(axes, shown, least_end=min(rows.groupby("method")[metric].last().min(), shown[-1]))

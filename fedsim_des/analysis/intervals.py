@@ -80,8 +80,8 @@ def ratio(above: Sample, below: Sample) -> Interval:
 
 def _spanning(interval: Interval, least: Interval, most: Interval) -> Interval:
     """`interval`, widened to those at the ends of the brackets. With one seed, that is the bracket alone."""
-    low = 0 if isnan(least.estimate) else np.nanmin([*interval, *least])
-    high = inf if isnan(most.estimate) else np.nanmax([*interval, *most])
+    low = 0 if isnan(least.estimate) else np.nanmin([*interval, least.estimate, least.low])
+    high = inf if isnan(most.estimate) else np.nanmax([*interval, most.estimate, most.high])
     return Interval(interval.estimate, float(low), float(high))
 
 

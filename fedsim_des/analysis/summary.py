@@ -77,6 +77,8 @@ def paired(amounts: pd.DataFrame, measure: str, base_runs: np.ndarray, runs: np.
     """One row of `speedup`, on the seeds that both sets of runs have."""
     base_runs, runs = _pairs(amounts, base_runs, runs)
     base, own = _sample(amounts, measure, base_runs), _sample(amounts, measure, runs)
+    if np.array_equal(base_runs, runs):  # A method ties with itself, however wide its brackets.
+        base = own = Sample(own.amounts, own.reached)
     estimate, low, high = ratio(base, own)
     if estimate == inf and not low > 1 and cut_off(amounts, measure, base_runs, runs):
         estimate = nan

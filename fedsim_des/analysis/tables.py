@@ -22,7 +22,8 @@ def main_table(comparison: Comparison) -> Table:
         cells = [_cell(row, measure + suffix, row["method"] in stopped) for row in rows]
         columns[f"{measure} {_HEADINGS[suffix]}{unit}"] = cells
     if suffix == "_per_reply":
-        columns["time a round (s)"] = [number(row["time_per_round"]) for row in rows]
+        if not comparison.metric:
+            columns["time a round (s)"] = [number(row["time_per_round"]) for row in rows]
         columns["replies a round"] = [number(row["replies_per_round"]) for row in rows]
     for name in [missed, *(["lost"] if target and comparison.rows["lost"].any() else [])]:
         columns[name] = [f"{row[name]:.0f}/{row['seeds']}" for row in rows]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from math import inf, prod
+from math import prod
 from typing import Any
 
 from fedsim_des.analysis.folder import Folder
@@ -27,7 +27,8 @@ def trials(method: Method) -> int:
     """How many settings tuning tried for a method; 0 if it was not tuned."""
     if not (search := method.get("tuning")):
         return 0
-    return min(prod(map(len, search["tune"].values())), search["shared_tune"].get("trials") or inf)
+    size = prod(map(len, search["tune"].values()))
+    return min(size, search["shared_tune"].get("trials") or size)
 
 
 def unequal_treatment(methods: Mapping[str, Method]) -> Iterator[str]:

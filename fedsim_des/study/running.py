@@ -54,8 +54,8 @@ def run(
     """
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
-    study = Study.of(loading.load(scenario, set), timing_only)
     device = "cpu" if timing_only else device
+    study = Study.of(loading.load(scenario, set), timing_only, "cpu" if cluster else device)
     if device != "cpu" and not cluster:
         check_device(device)
     runner = Runner(study, workers or joblib.cpu_count(), device, cluster, progress)
@@ -113,8 +113,8 @@ class Runner:
         for attempt in count(1):
             verdicts, unchecked = {}, {}
             for index, search in tuned.items():
-                tables = (_rows_of(search, table) for table in (trials.runs, trials.metrics))
-                verdicts[index] = rows = tuning.judge(search, *tables, lost=lost[index])
+                runs, metrics = _rows_of(search, trials.runs), _rows_of(search, trials.metrics)
+                verdicts[index] = rows = tuning.judge(search, runs, metrics, lost[index])
                 best = [row["chosen"] for row in rows].index(True)
                 arrived = not math.isnan(rows[best]["score"])
                 if arrived and best not in lost[index] and tuning.goes_past_target(search.setup.scenario):
@@ -130,7 +130,7 @@ class Runner:
                 lost[index][best] = int(own.loc[own["method"] == name, "lost"].sum())
         return verdicts
 
-    def _run_trials(self, path: Path, settings: list[tuple[Search, Sequence[int]]], whole: bool = False) -> Results:
+    def _run_trials(self, path: Path, settings: Sequence[tuple[Search, Sequence[int]]], whole: bool = False) -> Results:
         """Run some settings of each search on the tuning seeds."""
         setups = {id(search.setup): search.setup for search, _ in settings}
         setups = {key: tuning.trial_setup(setup, whole) for key, setup in setups.items()}

@@ -60,6 +60,7 @@ def test_a_lead_wider_than_the_gaps_stands(folder):
     assert results.speedup("b", "rounds").iloc[0][["low", "high", "wins"]].tolist() == pytest.approx(
         [31 / 20, 40 / 11, 3]
     )
+    assert results.speedup("b").iloc[1][["speedup", "low", "high"]].tolist() == [1, 1, 1]
     assert "unlikely to be chance" in said(results)
 
 
