@@ -134,8 +134,9 @@ class Looped(Path):
         self, at: Stack, batch: Batch, into: Stack, keep: Any = None, losses: bool = False, train: bool = True
     ) -> Any:
         tensor, filled = self.arrays.tensor, batch.filled
-        # In training, though not in evaluation, all rows of a batch weigh the same, unless some are labelled padding.
-        if filled and train and self.plain_classifier and not losses and batch.targets.min() >= 0:
+        plain = self.plain_classifier and not (self.criterion.met_padding and (batch.targets < 0).any())
+        # In training, though not in evaluation, all rows of a batch weigh the same.
+        if filled and train and plain and not losses:
             outputs = self._forward(at, batch.x[0, :filled], train)
             errors = outputs.detach().softmax(1)
             errors.numpy()[np.arange(filled), batch.targets[0, :filled]] -= 1

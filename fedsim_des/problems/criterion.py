@@ -61,14 +61,14 @@ class Criterion:
         self.classifies = task == "classification"
         self._loss: Score = cross_entropy if self.classifies else squared_error
         self._knows_padding = False
-        self._met_padding = False
+        self.met_padding = False
         """Masking takes time and changes nothing on other data, so it starts when `masses` has met some padding."""
         self._known: dict[tuple[int, bool], tuple[NDArray, NDArray | None]] = {}
 
     def __call__(self, outputs: Any, targets: "Tensor") -> "Tensor":
         """Each sample's value. `masses` must have seen the data."""
         samples = len(targets)
-        if self._knows_padding or not self._met_padding:
+        if self._knows_padding or not self.met_padding:
             values = self._loss(outputs, targets)
             return values.reshape(1).expand(samples) if self.whole else per_sample(values, samples, self.adds_positions)
         real = is_real(targets, self.ignored)
@@ -98,7 +98,7 @@ class Criterion:
 
     def _masses(self, y: NDArray) -> NDArray:
         real = is_real(y, self.ignored)
-        self._met_padding |= not real.all()
+        self.met_padding |= not real.all()
         parts = (real if self.class_weights is None else self.class_weights[y * real] * real).reshape(len(y), -1)
         return parts.mean(1) if self.positional and not self.adds_positions else parts.any(1).astype(np.float64)
 
@@ -111,7 +111,7 @@ class Criterion:
     def adopt(self, loss: Any, outputs: Any, targets: "Tensor", on_host: bool = True) -> None:
         """Learn the form of the loss, or of the default one, from a batch on which the model has run."""
         self.ignored = ignore_index(loss, outputs, targets) if loss else PADDING
-        self._met_padding = self.classifies and not is_real(targets, self.ignored).all()
+        self.met_padding = self.classifies and not is_real(targets, self.ignored).all()
         if loss is None:  # Torch's cross-entropy knows padding; its binary form does not.
             self._knows_padding = outputs.numel() > targets.numel()
             return
