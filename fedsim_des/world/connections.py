@@ -121,19 +121,25 @@ class TcpFlight(Flight):
             return super().nominal(stage, time, start)
         return self._sender.transfer(self._window(stage, start), self._size(stage), rate, self._rtt)[0] * NS
 
-    def offer(self, stage: int, now: int) -> tuple[int, float, int]:
-        left, cap, until = super().offer(stage, now)
-        link, sender = self.links[stage], self._sender
+    def offer(self, stage: int, now: int, jobs: int) -> tuple[int, float, int]:
+        left, cap, until = Flight.offer(self, stage, now, jobs)
+        link = self.links[stage]
         if not (link and self.windowed[stage]):
             return left, cap, until
-        if self._burst is None or left <= self.held_back:
-            first = self._window(stage, self.marks[stage])
-            rate = min(cap, link.capacity)
-            burst = sender.burst(self._burst[0] if self._burst else first, left / BYTE, rate, self._rtt, link.share)
-            self.held_back = 0 if burst.size >= left / BYTE else max(0, left - round(burst.size * 1e6) * BYTE // 10**6)
-            self._burst = burst.window, burst.cap, now + round(burst.period * NS) if burst.period else 0
-            self._leave(stage, sender.grown(first, self._size(stage), burst.path))
+        if self._burst is None and cap * jobs <= link.capacity and (end := self._direct(stage, now)):
+            # Nobody is in its way, so one even flow that ends when its bursts would can stand in for them.
+            self._burst = 0, left * NS / BYTE / max(1, end - now), 0
+        elif self._burst is None or left <= self.held_back:
+            self._next_burst(stage, left, min(cap, link.capacity), link.share, now)
+        assert self._burst
         return left - self.held_back, min(cap, self._burst[1]), until
+
+    def _next_burst(self, stage: int, left: int, rate: float, share: float, now: int) -> None:
+        first, size = self._window(stage, self.marks[stage]), left / BYTE
+        burst = self._sender.burst(self._burst[0] if self._burst else first, size, rate, self._rtt, share)
+        self.held_back = 0 if burst.size >= size else max(0, left - round(burst.size * 1e6) * BYTE // 10**6)
+        self._burst = burst.window, burst.cap, now + round(burst.period * NS) if burst.period else 0
+        self._leave(stage, self._sender.grown(first, self._size(stage), burst.path))
 
     def sent(self, stage: int, left: int, now: int) -> None:
         super().sent(stage, left, now)

@@ -21,8 +21,6 @@ class Flight:
 
     windowed: Sequence[float] = (0,) * STAGES
     """The rate of each stage that waits for a transport's windows, and 0 for the others."""
-    order = 0
-    """How many flights its world launched before it."""
     death = NEVER
     """When its client fails or goes offline."""
     doomed = False
@@ -113,8 +111,11 @@ class Flight:
         """What a transfer moves, in the shared link's units."""
         return round(self._size(stage) * self._part(stage) * 10**6) * (BYTE // 10**6)
 
-    def offer(self, stage: int, now: int) -> tuple[int, float, int]:
-        """What to put on the shared link now: an amount, its most bytes a second, and until when that holds."""
+    def offer(self, stage: int, now: int, jobs: int) -> tuple[int, float, int]:
+        """What to put on the shared link now: an amount, its most bytes a second, and until when that holds.
+
+        `jobs` are in flight, this one included.
+        """
         self.left = self.left or self.amount(stage)
         return self.left, *self.rate(stage, now)
 

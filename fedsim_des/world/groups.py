@@ -17,6 +17,7 @@ from fedsim_des.world.tcp import Transport
 from fedsim_des.world.traces import Reader
 from fedsim_des.world.values import FACTOR, Units, Value, Written, names_component, unit
 
+MAX_CLIENTS = 10_000_000
 DEFAULT_RATE = "10Mbit/s"
 _LINK = Units(("s", "B/s"), "s")
 _COMPUTE = Units(("s", "s/step", "s/sample", "FLOP/s"), "s")
@@ -144,7 +145,7 @@ class Group(Options):
 
     name: str | None = Field(None, coerce_numbers_to_str=True)
     """Its name in the `clients` table."""
-    count: int | None = Field(None, ge=0)
+    count: int | None = Field(None, ge=0, le=MAX_CLIENTS)
     """How many clients it has. One group may give neither this nor `share`, and takes the rest."""
     share: Probability | None = None
     """Its share of all clients."""
@@ -235,7 +236,10 @@ def _groups(value: Any) -> tuple[Group, ...]:
         return Alone([Group.model_validate(value)])
     if not isinstance(value, list | tuple) or not value:
         raise ValueError("expected one group's keys, or a list of groups")
-    return TypeAdapter(tuple[Group, ...]).validate_python(value)
+    groups = TypeAdapter(tuple[Group, ...]).validate_python(value)
+    if sum(group.count or 0 for group in groups) > MAX_CLIENTS:
+        raise ValueError(f"the groups' counts come to more than the limit of {MAX_CLIENTS:,} clients")
+    return groups
 
 
 FleetSpec = Annotated[tuple[Group, ...], PlainValidator(_groups, json_schema_input_type=Group | list[Group])]

@@ -148,8 +148,11 @@ class Sender:
         largest, trip = self.largest(rtt) if self.loss else self.buffer, rtt + SEGMENT / rate
         path, trips = rate * trip, 0
         after, limit = self.grown(window, size, path), path if path < largest else largest
-        while window < limit and window < size:
-            trips, size, window = trips + 1, size - window, 2 * window
+        if window < limit and window < size:
+            # The window doubles until it reaches the limit, or holds all that is left.
+            last = (size + window) / 2
+            trips = math.ceil(math.log2((last if last < limit else limit) / window))
+            size, window = size - window * (2**trips - 1), window * 2**trips
         if window >= largest:
             window = largest
             if window < path and window < size:

@@ -24,7 +24,7 @@ class _Instant(NamedTuple):
     """What it takes to work out the totals of a past instant."""
 
     time: int
-    launched: int
+    last_job: int
     settled: tuple[float, float, float]
     retired: list[Flight]
     """The flights of that instant that are over."""
@@ -59,11 +59,10 @@ class World:
         self._news: list[Job] = []
         self._bytes = self._energy = self._money = 0.0
         self._server_power, self._meters = server.power, [each.idle for each in self._launchers if each.idle]
-        self._launched = 0
         self._then: _Instant | None = None
 
     def start(self, jobs: Iterable[Job]) -> None:
-        """Send jobs, now, to clients that are online and idle."""
+        """Send jobs, now, to clients that are online and idle. Their ids rise."""
         numbers, busy = self._views
         for job in jobs:
             client = job.client = int(job.client)
@@ -128,7 +127,7 @@ class World:
 
     def remember(self) -> None:
         """Keep this instant for `remembered`, at a cost that does not grow with the jobs in flight."""
-        self._then = _Instant(self.now, self._launched, self._settled(), [], {})
+        self._then = _Instant(self.now, next(reversed(self._flights), -1), self._settled(), [], {})
         for link in self._links:
             link.remember()
 
@@ -136,15 +135,15 @@ class World:
         """What `totals` gave at the last `remember`, bit for bit."""
         then = self._then
         assert then
-        flights = sorted((*then.retired, *self._flights.values()), key=lambda flight: flight.order)
-        flights = [flight for flight in flights if flight.order < then.launched]
+        flights = sorted((*then.retired, *self._flights.values()), key=lambda flight: flight.job.id)
+        flights = [flight for flight in flights if flight.job.id <= then.last_job]
         for flight in flights:
             self._keep_unsent(flight)
         return self._sum(then.settled, (flight.usage(then.time, then.unsent[flight]) for flight in flights))
 
     def _keep_unsent(self, flight: Flight) -> None:
         """Call this before a flight's place on a shared link changes."""
-        if (then := self._then) and flight.order < then.launched and flight not in then.unsent:
+        if (then := self._then) and flight.job.id <= then.last_job and flight not in then.unsent:
             then.unsent[flight] = flight.unsent(remembered=True)
 
     def _settled(self) -> tuple[float, float, float]:
@@ -189,10 +188,7 @@ class World:
             simpy.Process(self._env, self._live(flight))
 
     def _launch(self, job: Job) -> Flight:
-        flight = self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
-        flight.order = self._launched
-        self._launched += 1
-        return flight
+        return self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
 
     def _live(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
         """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
@@ -230,7 +226,7 @@ class World:
         assert link
         self._keep_unsent(flight)
         while now < flight.death:
-            amount, cap, until = flight.offer(stage, now)
+            amount, cap, until = flight.offer(stage, now, len(self._flights))
             left = yield link.send(flight.job.id, amount, cap, min(until, flight.death))
             self._keep_unsent(flight)
             flight.sent(stage, left, now := int(self._env.now))
@@ -249,7 +245,7 @@ class World:
         then = self._then
         for job in jobs:
             flight = self._flights.pop(job.id)
-            if then and flight.order < then.launched:
+            if then and flight.job.id <= then.last_job:
                 then.retired.append(flight)
             self.busy[job.client] = False
             self._bytes += job.bytes_down + job.bytes_up

@@ -66,6 +66,9 @@ def test_a_fleet_is_written_back_as_it_was_read_and_runs(spec):
         ({"dropout": {}}, "needs either"),
         ({"availability": {"kind": "windows", "online": [[5, 2]]}}, "end after it starts"),
         ({"count": 1, "share": 1}, "not both"),
+        ([{"count": 10**7}] * 2, "more than the limit"),
+        ({"transport": {"kind": "tcp", "congestion": "reno"}}, "'cubic' or 'bbr'"),
+        ({"transport": {"kind": "tcp", "window": "10B"}}, "1448"),
         ([], "a list of groups"),
     ],
 )
