@@ -130,7 +130,8 @@ class Results(Folder):
         grid = np.arange(-3.0, 7.0)
         signs = np.sign([advantage(log_ratio) for log_ratio in grid])
         if np.isnan(signs).any():
-            raise InputError(f"neither '{first}' nor '{second}' reached the target on enough seeds to compare costs")
+            cause = "too few of their seeds reached the target within the budget"
+            raise InputError(f"'{first}' and '{second}' cannot be compared by cost: {cause}")
         names: dict[float, Any] = {1: first, -1: second, 0: None}
         flips = np.flatnonzero(signs * signs[0] < 0)
         if not len(flips):

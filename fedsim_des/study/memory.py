@@ -24,6 +24,8 @@ class Footprint:
     shared: int = 0
     each: int = 0
     """What each seed of a group adds."""
+    inputs: int = 0
+    """The part of `shared` that training reads."""
     reading: int = 0
     """The peak before any run starts, while the data is held both as it was read and as the model takes it."""
 
@@ -42,16 +44,18 @@ class Footprint:
             shared += source
         if setup.scenario.instance != "per_seed":
             shared, each = shared + each, 0
-        return cls(shared, each, 2 * source)
+        return cls(shared, each, 0 if setup.data_per_seed else setup.data_bytes, 2 * source)
 
     def worker_bytes(self, search: Search, device: str) -> int:
         """For the hungriest of a method's settings. A GPU's vectors count, as each checkpoint brings them here."""
         setting, seeds = search.setup.setting, len(search.setup.scenario.seeds)
         arms = [search.arm(index) for index in range(len(search.candidates))]
+        # A torch device has a copy of the data, which only a CUDA card keeps in memory of its own.
+        copies = 1 if device == "cpu" or device.startswith("cuda") else 2
+        own = copies * self.each + CLIENT_BYTES * setting.clients
         # A checkpoint holds the vectors a second time.
-        own = self.each + CLIENT_BYTES * setting.clients
         runs = max(arm.group_size(seeds, device) * (own + 2 * arm.state_bytes) for arm in arms)
-        needed = PROCESS_BYTES + max(self.reading, self.shared + runs)
+        needed = PROCESS_BYTES + max(self.reading, self.shared + (copies - 1) * self.inputs + runs)
         if needed > (total := psutil.virtual_memory().total):
             vector_bytes, advice = max(arm.state_bytes for arm in arms), "use fewer rows or features in `problem.data`"
             if vector_bytes > search.setup.data_bytes:
