@@ -159,8 +159,8 @@ def test_preloaded_needs_no_file(npz):
 
 
 def test_what_cannot_fit_names_the_setting(refused):
-    refused("'samples'", {"kind": "synthetic", "samples": 10**12}, 10)
-    refused("'dimension'", {"kind": "quadratic", "dimension": 10**11}, 10)
+    refused("'samples'", {"kind": "synthetic", "samples": 10**9}, 10)
+    refused("'dimension'", {"kind": "quadratic", "dimension": 10**9}, 10_000)
     refused("'clients'", "digits", 10**12)
 
 
