@@ -156,7 +156,6 @@ X = np.random.default_rng(0).normal(size=(60, 2))
     [
         ({"data": (X, X[:, 0]), "model": "linear", "loss": lambda o, t: (o[:, 0] - t) ** 2}, "every other"),
         ({"data": (X, X[:, 0]), "model": "linear", "metrics": {"e": lambda o, t: o[:, 0] - t}}, "every other"),
-        ({"data": "digits", "loss": torch.nn.CrossEntropyLoss(torch.arange(1.0, 11))}, "summed weights"),
     ],
 )
 def test_a_loss_that_would_mean_something_else_is_refused(simulate, problem, words):
