@@ -56,8 +56,8 @@ def run(
         raise InputError(f"workers must be at least 1, not {workers}")
     device = "cpu" if timing_only else device
     study = Study.of(loading.load(scenario, set), timing_only, "cpu" if cluster else device)
-    if device != "cpu" and not cluster:
-        check_device(device)
+    if device != "cpu":
+        check_device(device, here=not cluster)
     runner = Runner(study, workers or joblib.cpu_count(), device, cluster, progress)
     for path in [Path(out).expanduser()] if out is not None else _default_folders(study.scenario.name):
         try:
