@@ -197,7 +197,8 @@ class Fleet:
 
     def timed_clients(self) -> int:
         """How many clients' jobs take any time."""
-        return sum(int((sum(phases.values()) > 0).sum()) for _, phases, _ in self._nominal(1, 1, 1, 1, 1, ideal=True))
+        times = [sum(phases.values()) for _, phases, _ in self._nominal(1, 1, 1, 1, 1, ideal=True)]
+        return int(np.count_nonzero(np.concatenate(times)))
 
     def _nominal(
         self, *job: ArrayLike, ideal: bool = False

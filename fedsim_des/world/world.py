@@ -1,4 +1,4 @@
-"""The simulated world: each job is a SimPy process that downloads, computes and uploads."""
+"""The simulated world: jobs download, compute and upload on SimPy's clock."""
 
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator
@@ -16,6 +16,7 @@ from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.launcher import Launcher
 from fedsim_des.world.link import SharedLink
 from fedsim_des.world.presence import Presence
+from fedsim_des.world.stages import STAGES
 
 Usage = tuple[float, float | None, float | None]
 
@@ -70,7 +71,12 @@ class World:
             numbers[client] += 1
             busy[client] = True
             flight = self._flights[job.id] = self._launch(job)
-            simpy.Process(self._env, self._live(flight))
+            if len(flight.marks) > STAGES and flight.marks[-1] < flight.death and not flight.doomed:
+                # Nothing can happen to it on the way, and a timeout costs a third of the events of a process.
+                self._timed.add(flight)
+                simpy.Timeout(self._env, flight.marks[-1] - self.now, flight).callbacks.append(self._arrive)
+            else:
+                simpy.Process(self._env, self._live(flight))
 
     def cancel(self, job: Job) -> None:
         """End a job now and free its client. One that has died unnoticed stays `dropped`."""
@@ -190,6 +196,13 @@ class World:
     def _launch(self, job: Job) -> Flight:
         return self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
 
+    def _arrive(self, timeout: simpy.Event) -> None:
+        flight: Any = timeout.value
+        if flight in self._timed:
+            self._timed.remove(flight)
+            self._close(flight, "arrived", flight.marks[-1])
+            self._news.append(flight.job)
+
     def _live(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
         """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
         job, marks = flight.job, flight.marks
@@ -245,7 +258,7 @@ class World:
         then = self._then
         for job in jobs:
             flight = self._flights.pop(job.id)
-            if then and flight.job.id <= then.last_job:
+            if then and job.id <= then.last_job:
                 then.retired.append(flight)
             self.busy[job.client] = False
             self._bytes += job.bytes_down + job.bytes_up
