@@ -12,6 +12,8 @@ __version__ = "0.2.0"
 # Loaded on first use, so that the command line starts at once.
 _PUBLIC = {
     "study.running": ["run"],
+    "calibration.calibrating": ["calibrate"],
+    "calibration.profiling": ["profile"],
     "analysis.results": ["Results"],
     "scenario.schema": ["Scenario"],
     "core.errors": ["InputError"],

@@ -7,12 +7,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedsim_des import __version__
 from fedsim_des.core.errors import InputError
+
+if TYPE_CHECKING:
+    from fedsim_des.calibration.keys import Fitted
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -21,6 +24,7 @@ ResultFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A result fold
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace the value at a dotted key. Repeatable.")
 ]
+Device = Annotated[str, typer.Option(metavar="D", help="Where to train: cpu, cuda or cuda:N.")]
 TimingOnly = Annotated[bool, typer.Option("--timing-only", help="Simulate the timeline alone, with no training.")]
 
 
@@ -54,7 +58,7 @@ def run(
     ] = None,
     overrides: Overrides = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Cores to use.", show_default="all")] = None,
-    device: Annotated[str, typer.Option(metavar="D", help="Where to train: cpu, cuda, cuda:1, ...")] = "cpu",
+    device: Device = "cpu",
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")] = None,
     timing_only: TimingOnly = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no report.html or plot.")] = False,
@@ -89,7 +93,9 @@ def run(
 
 
 @app.command()
-def check(scenario: ScenarioName, overrides: Overrides = None, timing_only: TimingOnly = False) -> None:
+def check(
+    scenario: ScenarioName, overrides: Overrides = None, device: Device = "cpu", timing_only: TimingOnly = False
+) -> None:
     """Validate a scenario and its data, and print it resolved."""
     with _loading():
         from fedsim_des.scenario.loading import load
@@ -98,9 +104,60 @@ def check(scenario: ScenarioName, overrides: Overrides = None, timing_only: Timi
 
     points = load(scenario, overrides or ())
     only_timing = points[0].scenario.problem is None
-    study = Study.of(points, timing_only or only_timing)
+    study = Study.of(points, timing_only or only_timing, device)
     lines = overview(study) + ["Note: with no `problem`, it runs only with --timing-only"] * only_timing
     print(study.text() + "\n" + "\n".join(f"# {line}" for line in lines))
+
+
+@app.command()
+def profile(
+    scenario: ScenarioName,
+    overrides: Overrides = None,
+    device: Device = "cpu",
+    seconds: Annotated[float, typer.Option(metavar="S", help="About how long to time steps for.")] = 5.0,
+) -> None:
+    """Time real steps of the scenario's model here, and print the fleet keys for this machine."""
+    with _loading():
+        from fedsim_des.calibration import profiling
+
+    _print_fitted(profiling.profile(scenario, set=overrides or (), device=device, seconds=seconds))
+
+
+def _known(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+@app.command()
+def calibrate(
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="LOG...", help="Job logs of the same clients, or a result folder.")
+    ],
+    latency: Annotated[str | None, _known("TIME", "One way, if known: 20ms, or '[20ms, 5ms]' for each client.")] = None,
+    overhead: Annotated[str | None, _known("TIME", "A job's fixed time, if known; likewise.")] = None,
+    payload: Annotated[str | None, _known("SIZE", "The size of a transfer, if the log does not say.")] = None,
+    egress: Annotated[str | None, _known("RATE", "The server's link that downloads share, if known.")] = None,
+    ingress: Annotated[str | None, _known("RATE", "The server's link that uploads share, if known.")] = None,
+    transport: Annotated[str | None, _known("YAML", "As in a scenario, if known: '{congestion: bbr}'.")] = None,
+    clients: Annotated[int | None, _known("N", "Repeat the logged clients up to this many.")] = None,
+    decimal: Annotated[str | None, _known("MARK", "The log's decimal mark, where that is in doubt.")] = None,
+) -> None:
+    """Fit a fleet to a deployment's job log, and print it. Its error and limits go to standard error."""
+    with _loading():
+        from fedsim_des.calibration import calibrating
+        from fedsim_des.scenario.document import read_value
+
+    written = {"latency": latency, "overhead": overhead, "transport": transport}
+    known = {key: read_value(text, f"--{key}") for key, text in written.items() if text is not None}
+    _print_fitted(
+        calibrating.calibrate(
+            *logs, **known, payload=payload, egress=egress, ingress=ingress, clients=clients, decimal=decimal
+        )
+    )
+
+
+def _print_fitted(fitted: "Fitted") -> None:
+    print(fitted.yaml(), end="", flush=True)
+    print(*fitted.notes, sep="\n", file=sys.stderr)
 
 
 @app.command()

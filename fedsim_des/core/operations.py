@@ -8,9 +8,9 @@ class Counts(NamedTuple):
     """Floating-point operations by kind, where a multiply-add is two, and the calls that carry them out."""
 
     matmul: float = 0
-    """In products of matrices: linear and recurrent layers, attention, and convolutions with a 1x1 kernel."""
+    """In products of matrices: linear and recurrent layers, and attention."""
     convolution: float = 0
-    """In other convolutions, grouped and transposed ones included."""
+    """In convolutions that mix channels, grouped and transposed ones included."""
     depthwise: float = 0
     """In convolutions that filter each channel by itself."""
     elementwise: float = 0

@@ -95,10 +95,7 @@ def _convolution(
 ) -> dict[str, int]:
     """The gradient of the input, and that of the weight, each cost what the convolution did."""
     positions = inputs if transposed else outputs
-    if groups > 1 and groups == inputs.shape[1]:
-        kind = "depthwise"
-    else:
-        kind = "matmul" if prod(weight.shape[2:]) == 1 else "convolution"
+    kind = "depthwise" if 1 < groups == inputs.shape[1] else "convolution"
     return {kind: 2 * passes * positions.numel() * prod(weight.shape[1:])}
 
 

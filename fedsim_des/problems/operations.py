@@ -31,7 +31,7 @@ def trial(problem: Objective, instance: Instance) -> "tuple[nn.Module, MeanLoss,
         x = probe[0].reshape(-1, *instance.input_shape)
         vector = torch.nn.ParameterList([torch.zeros_like(x[0, 0])])
         return vector, _quadratic_loss, (x, probe[1])
-    losses = problem.sample_losses(instance.task)
+    losses = problem.criterion(instance)
     return problem.module(instance), lambda module, batch: losses(module(batch[0]), batch[1]).mean(), probe
 
 

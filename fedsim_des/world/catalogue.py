@@ -9,13 +9,13 @@ from typing import Annotated, Any, Self
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.operations import Counts, Operations
 from fedsim_des.core.options import Options, plain
-from fedsim_des.core.units import Duration, Positive
+from fedsim_des.core.units import Duration, Positive, quantity
 
 CATALOGUE = Path(__file__).with_name("catalogue.json")
 """Written by analysis/device_catalogue.py."""
 RATES = ("matmul", "convolution", "depthwise", "elementwise")
 
-Speed = Annotated[float, Positive]
+Speed = Annotated[float, quantity("FLOP/s"), Positive]
 
 
 @cache
@@ -30,9 +30,9 @@ class Device(Options):
     name: str | None = None
     """The entry of the catalogue that supplies the power, and each rate that is not given."""
     matmul: Speed | None = None
-    """The rate of linear and recurrent layers, attention and 1x1 convolutions, as in `50GFLOP/s`."""
+    """The rate of linear and recurrent layers and attention, as in `50GFLOP/s`."""
     convolution: Speed | None = None
-    """The rate of other convolutions, apart from depthwise ones."""
+    """The rate of convolutions, apart from depthwise ones."""
     depthwise: Speed | None = None
     """The rate of depthwise convolutions."""
     elementwise: Speed | None = None
@@ -73,7 +73,8 @@ class Device(Options):
 
     def seconds(self, operations: Operations, forward: bool = False) -> tuple[float, float]:
         """The seconds for each step, and those for each sample in it."""
-        rates = self._entry.get("rates", {"call": 0}) | {key: value for key, value in self if value is not None}
+        named = Device.model_validate(self._entry["rates"]) if self.name else self
+        rates = {key: own if own is not None else getattr(named, key) or 0 for key, own in self}
 
         def seconds(counts: Counts) -> float:
             return counts.calls * rates["call"] + sum(getattr(counts, kind) / rates[kind] for kind in RATES)

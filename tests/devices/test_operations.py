@@ -51,7 +51,7 @@ def test_frozen_layers_pass_on_gradients_only_if_an_earlier_one_needs_them(froze
         (nn.Conv2d(4, 6, 3), "convolution", 6 * 6 * 6 * 4 * 9),
         (nn.Conv2d(4, 6, 3, stride=2, groups=2), "convolution", 6 * 3 * 3 * 2 * 9),
         (nn.Conv2d(4, 8, 3, groups=4), "depthwise", 8 * 6 * 6 * 9),
-        (nn.Conv2d(4, 6, 1), "matmul", 6 * 64 * 4),
+        (nn.Conv2d(4, 6, 1), "convolution", 6 * 64 * 4),
         (nn.ConvTranspose2d(4, 6, 3, stride=2), "convolution", 4 * 64 * 6 * 9),
     ],
 )
