@@ -79,6 +79,8 @@ class Part:
     def columns(self, typical: dict[str, np.ndarray]) -> dict[str, Any]:
         """The typical values under the names of the `clients` table, which tell their units."""
         columns: dict[str, Any] = {}
+        optional = {"overhead": self.group.overhead, "power_idle": getattr(self.group.watts, "idle", 0)}
+        unused = [name for name, value in optional.items() if value == 0]
         for name, values in typical.items():
             if name == "compute" and self.group.follows_model:
                 _, per_step, per_sample = self.stages.units[0]
@@ -90,7 +92,7 @@ class Part:
                 columns[name + {"s/step": "_per_step", "s/sample": "_per_sample"}.get(self.group.compute_unit, "")] = (
                     values
                 )
-            elif name not in ("overhead", "power_idle") or values.any():
+            elif name not in unused:
                 columns[f"{name}_rate" if name in LINKS and self.divides(name) else name] = values
         return columns
 
