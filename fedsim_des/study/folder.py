@@ -81,7 +81,7 @@ class Folder:
 
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path, self.plan = path, plan
-        self.manifest = describe(plan) | {"saves_instances": True}
+        self.manifest: Manifest = describe(plan) | {"saves_instances": True}
         self._lock = threading.Lock()
         stored = self._read_manifest()
         old = retyped(stored, self.manifest)
@@ -197,11 +197,10 @@ class Folder:
             return False
         self._checkpoint(group).unlink(missing_ok=True)
         runs = _read(part)
-        done = runs is not None and "error" not in runs["status"].to_pylist()
-        done = done and self._has(Receipt.of(runs.schema).files)
-        if not done:
-            part.unlink()
-        return done
+        if runs is not None and "error" not in runs["status"].to_pylist() and self._has(Receipt.of(runs.schema).files):
+            return True
+        part.unlink()
+        return False
 
     def _has(self, files: list[str]) -> bool:
         return all(is_whole(self.path / name) for name in files)
