@@ -30,8 +30,6 @@ from fedsim_des.study.plan import Group, Plan
 
 MOST_ROWS = 250_000
 """A shift ends once it holds this many jobs' rows, which keeps memory flat."""
-COLLECT_FROM = 2**25
-"""The bytes of a group from which it pays to free the last shift's runs at once. They hold each other in cycles."""
 
 
 @dataclass
@@ -64,8 +62,6 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     group, arm = shift.group, plan.arms[shift.group.arm]
     warm_up(plan)
     began = time.perf_counter()
-    if len(group.seeds) * arm.run_bytes >= COLLECT_FROM:
-        gc.collect()
     with collected_notes() as notes:
         try:
             driver = Driver(arm.setup, arm.method, group.seeds, plan.device, shift.threads)
