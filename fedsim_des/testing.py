@@ -266,8 +266,8 @@ def _check_run(jobs: pd.DataFrame, contacts: pd.DataFrame, metrics: pd.DataFrame
     for total in ("energy", "money"):
         # Idle clients and the server may spend besides.
         spent = numbers(jobs, total)
-        _expect(pd.isna(run[total]) or (spent >= 0).all(), f"a job's {total} is missing or negative")
-        _expect(pd.isna(run[total]) or spent.sum() <= run[total] * (1 + 1e-9), f"the jobs exceed the run's {total}")
+        _expect(not (spent < 0).any(), f"a job's {total} is negative")
+        _expect(not np.nansum(spent) > numbers(runs, total).item() * (1 + 1e-9), f"the jobs exceed the run's {total}")
 
     marks = numbers(jobs, "start", "download_end", "compute_end", "end")
     _expect(not (marks < np.fmax.accumulate(marks)).any(), "a job's phases are out of order")
