@@ -68,10 +68,11 @@ class Absentees:
             standing, row = self.standings[client], variates[client]
             if (free or client in working) and not lost and standing.trust == 1 == standing.presence:
                 continue
-            # A parabola with this slope reaches its least value where the line has fallen twice as far.
-            room = max(2 * (standing.loss - self.lowest), turns.of(client).reach * float(np.linalg.norm(row)) / 2)
+            half_a_job = turns.of(client).reach * float(np.linalg.norm(row)) / 2
+            # This is the slope of a cubic that falls from the client's loss to the lowest, and then is flat.
+            room = max(3 * (standing.loss - self.lowest), half_a_job)
             fallen = standing.level - float(np.dot(row, z))
-            trust = min(max(1 - fallen / room, 0.0), 1.0) if room > 0 else 0.0
+            trust = min(max(1 - fallen / room, 0.0), 1.0) ** 2 if room > 0 else 0.0
             recency = min(GRACE * standing.round / (fed.round + 1), 1.0) ** 2
             self._weigh(fed, variates, client, float(trust), float(max(trust, recency)))
 

@@ -79,6 +79,7 @@ class Saga(Unbiased, kind="saga"):
     """`G = grad f_S(x) - b_S + mean b`, and then `b_i = grad f_i(x)` in S. Two full synchronisations fill b.
 
     After a cheap start there are none, and clients not yet heard from stand at the first cohort's mean.
+    The b_i of a client that leaves for good stays in the mean, and biases G.
     """
 
     keeps_table = True

@@ -24,7 +24,7 @@ class FedDyn(Rounds, kind="feddyn"):
     becomes the mean of their y, less the mean of all h_i over `prox`.
 
     The h_i stay on the clients, so one vector goes each way. A lost or late reply is not asked for again, and leaves
-    its h_i as it was.
+    its h_i as it was. The h_i of a client that leaves for good stays in the mean, and the model drifts along it.
     """
 
     prox: float = Field(1, gt=0)

@@ -32,6 +32,7 @@ class Scaffold(Rounds, kind="scaffold"):
 
     A job takes x and c down, and its update up. Option 1 also sends the new c_i; under option 2 the server works
     out its change from the update. A lost or late reply is not asked for again, and leaves its c_i as it was.
+    The c_i of a client that leaves for good stays in c, and the model drifts along it.
     """
 
     option: Annotated[Literal[1, 2], BeforeValidator(_arabic)] = 2

@@ -195,10 +195,10 @@ def leaving(stay, leave, after):
 
 def test_a_departed_gradient_is_followed_until_its_loss_is_used_up(regression):
     # The client that stays has a loss of 0 everywhere. The other leaves with (w - 2)^2 = 4 and a slope of -4 at w = 0.
-    # The parabola through those that ends at 0 is that loss itself, so the model stops at 2.
+    # That line has fallen by 3 times 4 at w = 3. Each round closes about 0.4 (gap / 3)^2 of the gap, which leaves 0.15.
     rows = np.array([[0.0], [1.0]]), np.array([0.0, 2.0]), np.arange(2)
     options = {"fleet": leaving(1, 1, "1.5s"), "stop": {"rounds": 150}, "cohort": 2, "lr": 0.1}
-    assert regression(*rows, **options, without=["restarts"])[1] == pytest.approx([2], abs=1e-3)
+    assert regression(*rows, **options, without=["restarts"])[1] == pytest.approx([2.85], abs=0.03)
     assert regression(*rows, **options, without=["restarts", "fading"])[1] > 20
 
 
