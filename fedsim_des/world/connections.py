@@ -35,6 +35,8 @@ class TcpFlight(Flight):
     _ramps: dict[int, "Ramp"] | None = None
     _burst: tuple[float, float, int] | None = None
     """On a shared link: the next window, the cap of the burst in hand, and the earliest start of the next."""
+    _queue: float | None = None
+    """Once a queue has ended its slow start: the delay that its last burst met there."""
 
     def __init__(
         self,
@@ -136,26 +138,34 @@ class TcpFlight(Flight):
 
     def _next_burst(self, stage: int, left: int, rate: float, share: float, now: int) -> None:
         first, size = self._window(stage, self.marks[stage]), left / BYTE
-        burst = self._sender.burst(self._burst[0] if self._burst else first, size, rate, self._rtt, share)
+        burst = self._sender.burst(self._burst[0] if self._burst else first, size, rate, self._rtt, share, self._queue)
         self.held_back = 0 if burst.size >= size else max(0, left - round(burst.size * 1e6) * BYTE // 10**6)
         self._burst = burst.window, burst.cap, now + round(burst.period * NS) if burst.period else 0
-        self._leave(stage, self._sender.grown(first, self._size(stage), burst.path))
+        after = self._sender.grown(first, self._size(stage), burst.path)
+        self._leave(stage, after if self._queue is None else min(after, burst.window))
 
     def sent(self, stage: int, left: int, now: int) -> None:
         super().sent(stage, left, now)
         if not self.left:
-            self._burst = None
-        elif not left and self._burst and self._burst[2] and (link := self.links[stage]):
-            # The acknowledgements come late by as long as the burst has queued behind other transfers.
-            due = self._burst[2] + min(link.queue, round(QUEUE * NS))
-            self.waits_until = min(due, NEVER) if due > now else 0
+            self._burst = self._queue = None
+        elif not left and self._burst and (link := self.links[stage]):
+            (window, cap, due), queue = self._burst, min(link.queue / NS, QUEUE)
+            if self._queue is not None:
+                self._queue = queue
+            elif due:
+                # The acknowledgements come late by as long as the burst has queued behind other transfers.
+                due += round(queue * NS)
+                self.waits_until = min(due, NEVER) if due > now else 0
+                last = self._before[0 if stage == DOWNLOAD else 2]
+                if threshold := self._sender.early_exit(window / 2, queue, self._rtt, last):
+                    self._burst, self._queue = (threshold, cap, due), queue
 
     def snapshot(self) -> list[Any]:
-        return [self._burst, self._down_window, self._up_window, *super().snapshot()]
+        return [self._burst, self._queue, self._down_window, self._up_window, *super().snapshot()]
 
     def restore(self, state: list[Any]) -> None:
-        super().restore(state[3:])
-        self._burst, self._down_window, self._up_window = state[:3]
+        super().restore(state[4:])
+        self._burst, self._queue, self._down_window, self._up_window = state[:4]
 
     def close(self, fate: Fate, time: int, has_power: bool, has_price: bool) -> None:
         Flight.close(self, fate, time, has_power, has_price)

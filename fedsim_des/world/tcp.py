@@ -2,6 +2,7 @@
 
 A sender sends one window in each round trip, and doubles it until it fills the path. From then on it has the link's
 rate. `Sender.burst` is that rule a round trip at a time, and `Sender.transfer` its closed form at a constant rate.
+On a shared link, the queue that others build makes round trips longer, and can end CUBIC's doubling early.
 """
 
 import math
@@ -18,6 +19,10 @@ SEGMENT = 1448
 INITIAL_WINDOW = 10 * SEGMENT
 HYSTART_WINDOW = 16 * SEGMENT
 """Slow start never ends of its own accord below this window."""
+HYSTART_DELAY = 0.004, 0.016
+"""It ends when a round trip grows by an eighth, within these bounds, which takes 8 acknowledgements to see."""
+AVOIDANCE_GROWTH, AVOIDANCE_TRIPS = 1.05, 7
+"""After that CUBIC's window grows by this factor each round trip. So many round trips are taken as one step."""
 LEAST_TIMEOUT = 0.2
 """The retransmission timeout is a round trip and this."""
 QUEUE = 0.1
@@ -130,8 +135,23 @@ class Sender:
         grown = full if full < grown else grown
         return grown if grown < self.buffer else self.buffer
 
-    def burst(self, window: float, left: float, rate: float, rtt: float, share: float = math.inf) -> Burst:
-        """The next step of a transfer, whose link has `rate` now. `share` is its fair share of a crowded link."""
+    def early_exit(self, window: float, queue: float, rtt: float, last: float) -> float | None:
+        """The window with which slow start ends, if a burst of `window` that has met others' `queue` ends it.
+
+        After an idle spell it goes on to at least three quarters of the window that the `last` transfer left.
+        """
+        least, most = HYSTART_DELAY
+        ends = not self.bbr and window >= HYSTART_WINDOW and queue >= min(max(rtt / 8, least), most)
+        threshold = max(window + 8 * SEGMENT, 0.75 * last)
+        return threshold if ends and threshold <= 2 * window else None
+
+    def burst(
+        self, window: float, left: float, rate: float, rtt: float, share: float = math.inf, queue: float | None = None
+    ) -> Burst:
+        """The next step of a transfer, whose link has `rate` now.
+
+        `share` is its fair share of a crowded link. The delay in that link's `queue` is given after an early exit.
+        """
         largest = self.largest(rtt)
         window, trip = min(window, largest), rtt + (SEGMENT / rate if rate else 0)
         path = min(rate * trip, share * (rtt + QUEUE)) or math.inf
@@ -141,6 +161,11 @@ class Sender:
             return Burst(left, largest / rtt, 0, window, path)
         if window == largest:
             return Burst((math.ceil(left / window) - 1) * window, window / trip, 0, window, path)
+        if queue is not None:
+            growth = AVOIDANCE_GROWTH**AVOIDANCE_TRIPS
+            mean = min(window * math.sqrt(growth), largest)
+            windows = min(AVOIDANCE_TRIPS * mean, left - window)
+            return Burst(math.ceil(windows), mean / (trip + queue), 0, window * growth, path)
         return Burst(window, self.pacing * window / rtt, trip, 2 * window, path)
 
     def transfer(self, window: float, size: float, rate: float, rtt: float) -> tuple[float, float]:

@@ -156,6 +156,14 @@ def test_bursts_on_a_crowded_link_survive_a_resume(options):
     assert keep_busy(worlds[0], 12, restored) == keep_busy(worlds[1], 12)
 
 
+@pytest.mark.parametrize(("congestion", "measured"), [("cubic", 3.449), ("bbr", 2.867)])
+def test_unlike_round_trips_on_a_shared_link_measured_over_linux(congestion, measured):
+    links = {name: f"{wire * SEGMENT / 1500}Mbit/s" for name, wire in (("egress", 20), ("ingress", 10))}
+    world = world_of({"latency": [0.005, 0.02, 0.05, 0.1], "compute": 0.3} | tcp(congestion=congestion), 4, **links)
+    rounds = [durations(run_all(world, down=MB / 2, up=MB / 2)).max() for _ in range(4)]
+    assert np.mean(rounds) == pytest.approx(measured, rel=0.06)
+
+
 @pytest.mark.parametrize(
     ("size", "down", "up", "latency", "compute", "cubic", "bbr"),
     [
