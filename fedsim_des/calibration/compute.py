@@ -19,6 +19,8 @@ class Compute:
     """Whether a client's own jobs part the two."""
     misses: pd.Series
     """For the jobs that were fitted, the logarithm of logged over fitted time."""
+    steady_overhead: bool
+    """Whether the jitter is in the work alone. Then `misses` leave the overhead out."""
     stragglers: dict[str, float] | None
     warm_up: float
     """The factor by which first jobs were slower, if they were left out for it."""
@@ -30,8 +32,13 @@ def fit_compute(jobs: pd.DataFrame, clients: int, overhead: np.ndarray) -> Compu
     units: list[str | None] = [unit for unit in ("steps", "samples") if jobs[unit].gt(0).any()]
     fits = [_fit(jobs.dropna(subset=unit) if unit else jobs, clients, unit, overhead) for unit in units or [None]]
     # Steps are preferred, as a scenario knows them without its data.
-    errors = [np.mean(fit.misses**2) + 1e-4 if len(fit.misses) else 1 for fit in fits]
-    return fits[-1] if errors[-1] < 0.8 * errors[0] else fits[0]
+    return fits[-1] if _error(fits[-1], jobs) < 0.9 * _error(fits[0], jobs) else fits[0]
+
+
+def _error(fit: Compute, jobs: pd.DataFrame) -> float:
+    client, work = jobs["client"].to_numpy(), jobs[fit.unit] if fit.unit else 1
+    fitted = fit.overhead[client] + fit.each[client] * work
+    return float(np.log((jobs["compute_s"] + 1e-4) / (fitted + 1e-4)).abs().mean()) + 0.005
 
 
 def _fit(jobs: pd.DataFrame, clients: int, unit: str | None, given: np.ndarray) -> Compute:
@@ -54,13 +61,26 @@ def _fit(jobs: pd.DataFrame, clients: int, unit: str | None, given: np.ndarray) 
     slow = np.zeros(len(jobs), bool)
     for _ in range(3 * bool(len(jobs))):
         excess = found - pd.Series(found).where(kept).groupby(client).transform("median").to_numpy()
-        if (slow == (slow := kept & (excess > max(0.4, 4 * _spread(excess[kept]))))).all():
+        if (slow == (slow := kept & (excess > max(0.15, 4 * _spread(excess[kept]))))).all():
             break
         found, lines = misses(kept & ~slow)
-    stragglers = None
-    if slow.any():
-        stragglers = {"probability": slow.sum() / kept.sum(), "slowdown": float(np.exp(found[slow]).mean())}
-    return Compute(unit, *lines, pd.Series(found, client)[kept & ~slow], stragglers, warm_up)  # type: ignore[arg-type]
+    fixed, working = lines[0][client], lines[1][client] * jobs["work"].to_numpy()
+    extra, stragglers, usual = seconds - fixed - working, None, kept & ~slow
+    if working[slow].any():
+        # A straggler's factor spares the overhead.
+        slowdown = 1 + max(0, extra[slow].sum() / working[slow].sum())
+        stragglers = {"probability": slow.sum() / kept.sum(), "slowdown": float(slowdown)}
+    steady = _explains(working[usual], extra[usual]) > _explains((fixed + working)[usual], extra[usual]) + 3
+    if steady:
+        found = np.log(np.maximum(1 + extra / np.maximum(working, 1e-12), 0.1))
+    return Compute(unit, lines[0], lines[1], lines[2], pd.Series(found, client)[usual], steady, stragglers, warm_up)
+
+
+def _explains(scales: np.ndarray, deviations: np.ndarray) -> float:
+    """The log-likelihood that deviations are normal, in proportion to these scales."""
+    if not len(scales) or not scales.all():
+        return -np.inf
+    return float(-len(scales) / 2 * np.log(np.mean((deviations / scales) ** 2) + 1e-18) - np.log(scales).sum())
 
 
 def _spread(values: np.ndarray) -> float:

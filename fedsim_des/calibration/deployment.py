@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, field_validator
 from fedsim_des.calibration.compute import Compute, fit_compute
 from fedsim_des.calibration.fitting import filled, line, varies
 from fedsim_des.calibration.log import Log
-from fedsim_des.calibration.network import SHARED, SIZES, Network, Transfers, fit_network
+from fedsim_des.calibration.network import SHARED, SIZES, Network, Transfers, fit_network, unhindered
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Options
 from fedsim_des.core.units import Duration, Positive, Rate, Size
@@ -75,13 +75,35 @@ def fit_deployment(log: Log, known: Known) -> Deployment:
         if key in shared and not has:
             raise InputError(f"'{key}' needs the sizes of the transfers: a column {size}, or a 'payload'")
     transfers = Transfers(jobs, clients, sized)
-    network, shown = fit_network(transfers, latency, known.transports(transfers), shared)
+    sample = _sample(jobs, clients)
+    searched = transfers if len(sample) == len(jobs) else Transfers(sample, clients, sized)
+    network, shown = fit_network(searched, latency, known.transports(transfers), shared)
+    network = unhindered(transfers, *transfers.solve(network))
     if jobs["compute_s"].isna().all():
         network, jobs["compute_s"] = _part_totals(jobs, transfers, network)
+    elif (untimed := jobs["compute_s"].isna() & (jobs["outcome"] == "used")).any():
+        moving = np.where(transfers.known & ~np.bool_(transfers.summed), transfers.seen, transfers.times(network))
+        # A total that was added up from the other phases leaves nothing.
+        rest = jobs["total_s"] - moving.sum(axis=0)
+        jobs.loc[untimed, "compute_s"] = rest.where(rest > 1e-6)
     compute = fit_compute(jobs, clients, _each(known.overhead, "overhead", clients))
     late = jobs[jobs["outcome"] == "late"]["client"].unique()
     network, compute = _slowest(late, transfers, network, compute)
     return Deployment(jobs, log.names, known, transfers, network, shown or not np.isnan(latency).all(), compute)
+
+
+def _sample(jobs: pd.DataFrame, clients: int) -> pd.DataFrame:
+    """The search for latencies and shared links plays its jobs hundreds of times, so a long log gives it only some.
+
+    They are the whole rounds that follow the start of each run, and each new size of transfer or of cohort.
+    """
+    most = np.clip(10 * clients, 300, 2000)
+    if len(jobs) <= most:
+        return jobs
+    rounds = jobs.groupby(["run", "round"]).ngroup().to_numpy()
+    scales = jobs[list(SIZES)].assign(cohort=np.bincount(rounds)[rounds]).groupby(rounds).transform("max")
+    starts = np.flatnonzero(~np.log2(1 + scales).round().assign(run=jobs["run"]).duplicated())[:6]
+    return jobs[np.isin(rounds, np.concatenate([rounds[start : start + most // len(starts)] for start in starts]))]
 
 
 def _each(values: tuple[float, ...] | None, key: str, clients: int) -> np.ndarray:

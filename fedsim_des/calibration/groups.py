@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.stats import chi2
 
 from fedsim_des.calibration.deployment import Deployment
-from fedsim_des.calibration.network import LINKS
+from fedsim_des.calibration.network import FASTEST, LINKS
 from fedsim_des.calibration.rates import digits
 from fedsim_des.problems.counting import apportion
 
@@ -29,7 +29,7 @@ def fleet_keys(deployment: Deployment, clients: int | None = None) -> dict[str, 
     for client, (compute, dropout) in enumerate(zip(_compute(deployment), _dropouts(deployment), strict=True)):
         group = {"name": names[client], "count": int(counts[client])} | compute
         for link, paces, sized, jitter in zip(LINKS, network.pace, transfers.sized, jitters, strict=True):
-            if pace := paces[client]:
+            if (pace := paces[client]) > FASTEST * (not network.latency[client]):
                 group[link] = (
                     _value(8e-6 / pace, "Mbit/s", jitter[client], rate=True)
                     if sized
@@ -73,19 +73,18 @@ def _compute(deployment: Deployment) -> list[dict[str, Any]]:
     found = []
     for fixed, each, sigma in zip(compute.overhead, compute.each, _jitter(compute.misses, clients), strict=True):
         keys, total = {}, fixed + each * work
-        # The two parts draw apart, so each must stray further for their sum to stray as the log's times do.
-        sigma = float(sigma * total / math.hypot(fixed, each * work)) if total else 0
+        if total and not compute.steady_overhead:
+            # The two parts draw apart, so each must stray further for their sum to stray as the log's times do.
+            sigma = float(sigma * total / math.hypot(fixed, each * work))
         if each * work > 1e-4 * total:
             keys["compute"] = _value(each * 1e3, unit)
             if sigma >= _STEADY:
                 keys["speed"] = _value(1, "", sigma, rate=True)
             if slow := compute.stragglers:
-                slowdown = 1 + (slow["slowdown"] - 1) * total / (each * work)  # It spares the overhead.
-                keys["stragglers"] = {
-                    "probability": float(digits(slow["probability"])),
-                    "slowdown": float(digits(slowdown)),
-                }
-        found.append(keys | ({"overhead": _value(fixed * 1e3, "ms", sigma)} if fixed > 1e-4 * total else {}))
+                keys["stragglers"] = {key: float(digits(value)) for key, value in slow.items()}
+        if fixed > 1e-4 * total:
+            keys["overhead"] = _value(fixed * 1e3, "ms", 0 if compute.steady_overhead else sigma)
+        found.append(keys)
     return found
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pyarrow import ArrowInvalid
 
 from fedsim_des.analysis.folder import Folder
 from fedsim_des.core.errors import InputError
@@ -49,14 +50,8 @@ def _table(source: LogSource, decimal: str | None, notes: list[str]) -> Table:
         return _typed(source, Path("the table"))
     if not isinstance(source, Folder):
         path = Path(source)
-        if path.suffix == ".parquet" and path.is_file():
-            try:
-                return _typed(pd.read_parquet(path), path)
-            except ValueError as error:
-                raise InputError(f"{path} is not a Parquet file: {error}") from None
         if not path.is_dir():
-            table = read_table(path, ["client", "round"], decimal, comments=True)
-            return table.only(~table.summaries())
+            return _file(path, decimal)
         source = Folder(path.parent if path.name == "jobs" and not (path / "manifest.json").exists() else path)
     jobs = source.jobs
     swept = jobs.columns.difference(["method", "seed", *COLUMNS["jobs"]]).tolist()
@@ -64,6 +59,16 @@ def _table(source: LogSource, decimal: str | None, notes: list[str]) -> Table:
         notes.append("Only the first point of the sweep was read.")
         jobs = jobs[points == 0]
     return _typed(jobs, source.folder)
+
+
+def _file(path: Path, decimal: str | None) -> Table:
+    try:
+        if path.suffix.lower() == ".parquet":
+            return _typed(pd.read_parquet(path), path)
+        table = read_table(path, ["client", "round"], decimal, comments=True)
+    except (OSError, EOFError, ArrowInvalid) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    return table.only(~table.summaries())
 
 
 def _typed(frame: pd.DataFrame, path: Path) -> Table:
@@ -105,7 +110,7 @@ def _jobs(table: Table) -> pd.DataFrame:
         )
         jobs[PHASES], jobs["start_s"], jobs["total_s"] = np.diff(marks), marks[:, 0], marks[:, 3] - marks[:, 0]
     given = [column for column in (*PHASES, "total_s") if jobs[column].notna().any()]
-    if not given:
+    if not jobs[given].gt(0).any(axis=None):
         found = ", ".join(name[:40] for name in table.names[:50])
         raise InputError(f"{table.path} has no times: it needs one of {', '.join(PHASES)} or total_s, and has {found}")
     if "outcome" not in jobs:
@@ -120,6 +125,10 @@ def _jobs(table: Table) -> pd.DataFrame:
     for phase in PHASES:
         alone = used & missing[phase] & (missing.sum(axis=1) == 1)
         jobs.loc[alone, phase] = (jobs["total_s"] - known).clip(lower=0)
+    # Time that no phase accounts for, such as serialising, still holds up the round.
+    spare = (jobs["total_s"] - known).where(used & ~missing.any(axis=1))
+    if spare.sum() > 0.005 * known.sum():
+        jobs["compute_s"] += spare.clip(lower=0).fillna(0)
     jobs["total_s"] = jobs["total_s"].fillna(known)
     return jobs
 

@@ -16,6 +16,8 @@ FASTEST = 1e-10
 """The least seconds for a byte."""
 _MISFIT = 0.01
 """A relative error that even the right network would leave. Nothing is added to the model to explain less."""
+_ROUGH = 3
+"""The replays that a search spends on the rates at each of its points."""
 _TICK = 1e-3
 """Added to times before they are compared, as a log's clock is no finer."""
 
@@ -79,7 +81,7 @@ class Transfers:
     def errors(self, network: Network) -> np.ndarray:
         return self.by_client(self.misses(network) ** 2)
 
-    def solve(self, network: Network) -> tuple[Network, np.ndarray]:
+    def solve(self, network: Network, replays: int = 8) -> tuple[Network, np.ndarray]:
         """With the rates that give each client its mean logged times; and the squared errors, like `pace`."""
         wanted, size = (self.by_client(self.typical * values) for values in (self.seen, self.as_logged(self.sizes)))
         has, size = size > 0, np.maximum(size, 1e-9)
@@ -88,8 +90,11 @@ class Transfers:
         # On a shared link, one client's loss is another's gain, so a start that is too slow would stay so.
         pace = np.where([[key in network.shared] for key in SHARED], np.fmin(pace, self._quickest), pace)
         slope, before = size, None
-        for _ in range(10):
-            pace = np.maximum(filled(np.where(has, pace, np.nan)), FASTEST) * self.measured[:, None]
+        for _ in range(replays):
+            pace = (
+                np.maximum(filled(np.where(has, np.maximum(pace, plain / 50), np.nan)), FASTEST)
+                * self.measured[:, None]
+            )
             network = replace(network, pace=pace)
             times = self.as_logged(self.times(network))
             short = (wanted - self.by_client(self.typical * times)) * has
@@ -97,11 +102,13 @@ class Transfers:
                 moved = np.abs(pace - before[0]) > 1e-6 * pace
                 change = (before[1] - short) / np.where(moved, pace - before[0], 1)
                 slope = np.where(moved, np.clip(change, 0.1 * size, 2 * size), slope)
-            # A rate that no longer matters cannot make a transfer short enough.
-            if ((np.abs(short) <= 1e-3 * wanted) | ((short < 0) & (pace < plain / 50))).all():
+            # A rate that takes up only 2% of the time is raised no further: the log says nothing of it.
+            if ((np.abs(short) <= 1e-3 * wanted) | ((short < 0) & (pace <= plain / 50))).all():
                 break
             before, pace = (pace, short), np.maximum(pace + short / slope, pace / 4)
-        return network, self.by_client(self._misses(times) ** 2)
+        # What one more step would mend is no fault of this network.
+        times += self.as_logged(self.sizes) * np.maximum(short / size, -network.pace / 2)[:, self.client]
+        return network, self.by_client(self._misses(np.maximum(times, 0)) ** 2)
 
     def most_latency(self, network: Network) -> np.ndarray:
         """For each client, the latency that would take up its transfers' times at any rate."""
@@ -137,25 +144,25 @@ def fit_network(
     likeliest.
     """
     network = Network(np.zeros((2, len(latency))), filled(latency), transports[0], shared)
-    network, errors = transfers.solve(network)
     if not (transfers.measured & transfers.sized).any():
-        return network, False
+        return transfers.solve(network)[0], False
     open_links = [
         direction
         for direction, key in enumerate(SHARED)
         if key not in shared and transfers.sized[direction] and transfers.measured[direction] and not transfers.summed
     ]
-    # Each can pass for the other. The one that explains more alone goes first, and the other is found beside it.
-    crowded, crowded_errors = _with_shared(transfers, network, open_links)
-    network, errors, shown = _with_latency(transfers, network, latency, transports)
-    if crowded.shared != shared and crowded_errors.sum() < errors.sum():
-        network, errors, shown = _with_latency(transfers, crowded, latency, transports)
+    # Each can pass for the other, so a shared link must also explain more than latency does without it.
+    crowded = _with_shared(transfers, network, open_links)
+    network, shown = _with_latency(transfers, network, latency, transports)
+    if crowded.shared != shared:
+        crowded, also_shown = _with_latency(transfers, crowded, latency, transports)
+        if _better(transfers.errors(crowded).sum(), transfers.errors(network).sum(), transfers.known.sum(), 1):
+            network, shown = crowded, also_shown
     if shown or network.transport != transports[0]:
-        before = network.shared
-        network, errors = _with_shared(transfers, replace(network, shared=shared), open_links)
-        if network.shared.keys() != before.keys():
-            network, errors, shown = _with_latency(transfers, network, latency, transports)
-    return _unhindered(transfers, network, errors), shown
+        before, network = network, _with_shared(transfers, replace(network, shared=shared), open_links)
+        if network.shared.keys() != before.shared.keys():
+            network, shown = _with_latency(transfers, network, latency, [network.transport])
+    return network, shown
 
 
 def _better(error: float, simpler: float, count: int, added: int) -> bool:
@@ -166,7 +173,7 @@ def _better(error: float, simpler: float, count: int, added: int) -> bool:
 
 def _with_latency(
     transfers: Transfers, network: Network, given: np.ndarray, transports: list[Any]
-) -> tuple[Network, np.ndarray, bool]:
+) -> tuple[Network, bool]:
     count, unknown = int(transfers.known.sum()) // (1 + transfers.summed), np.isnan(given)
     best, least = transfers.solve(replace(network, latency=filled(given), transport=transports[0]))
     shown = False
@@ -179,7 +186,7 @@ def _with_latency(
             trial, errors = transfers.solve(replace(trial, latency=latency))
             if _better(errors.sum(), least.sum(), count, added * (not shown or trial.transport == best.transport)):
                 best, least, shown = trial, errors, bool(unknown.any())
-    return best, least, shown
+    return best, shown
 
 
 def _search_latency(transfers: Transfers, network: Network, given: np.ndarray) -> list[tuple[np.ndarray, int]]:
@@ -187,7 +194,7 @@ def _search_latency(transfers: Transfers, network: Network, given: np.ndarray) -
     unknown, most = np.isnan(given), transfers.most_latency(network)
 
     def errors(latency: np.ndarray) -> np.ndarray:
-        return transfers.solve(replace(network, latency=np.where(unknown, latency, given)))[1].sum(axis=0)
+        return transfers.solve(replace(network, latency=np.where(unknown, latency, given)), _ROUGH)[1].sum(axis=0)
 
     own, least, worst = minimum(errors, np.zeros(len(given)), 1.05 * most)
     # A client whose transfers are all alike fits any latency as well as another.
@@ -200,28 +207,28 @@ def _search_latency(transfers: Transfers, network: Network, given: np.ndarray) -
     return [(np.where(unknown, common, given), 1), (np.where(unknown, own, given), int(told.sum()))]
 
 
-def _with_shared(transfers: Transfers, network: Network, directions: list[int]) -> tuple[Network, np.ndarray]:
+def _with_shared(transfers: Transfers, network: Network, directions: list[int]) -> Network:
     """A shared link shows as transfers that take longer when more of them overlap."""
     network, least = transfers.solve(network)
     counts = transfers.known.sum(axis=1)
     peaks = {d: peak for d in directions if _better(0, least[d].sum(), counts[d], 1) and (peak := transfers.peak(d))}
 
-    def solved(logarithms: dict[int, float]) -> tuple[Network, np.ndarray]:
+    def solved(logarithms: dict[int, float], *replays: int) -> tuple[Network, np.ndarray]:
         shared = {SHARED[d]: peaks[d] * float(np.exp(logarithm**2)) for d, logarithm in logarithms.items()}
-        return transfers.solve(replace(network, shared=network.shared | shared))
+        return transfers.solve(replace(network, shared=network.shared | shared), *replays)
 
     def errors(places: np.ndarray) -> np.ndarray:
-        return solved(dict(zip(peaks, places, strict=True)))[1].sum(axis=1)[list(peaks)]
+        return solved(dict(zip(peaks, places, strict=True)), _ROUGH)[1].sum(axis=1)[list(peaks)]
 
     if not peaks:
-        return network, least
+        return network
     # The square spends most of the search just above the peak, where the capacity usually lies.
     places, found, _ = minimum(errors, np.zeros(len(peaks)), np.full(len(peaks), 1.2))
     kept = zip(peaks, places, found, strict=True)
-    return solved({d: place for d, place, error in kept if _better(error, least[d].sum(), counts[d], 1)})
+    return solved({d: place for d, place, error in kept if _better(error, least[d].sum(), counts[d], 1)})[0]
 
 
-def _unhindered(transfers: Transfers, network: Network, errors: np.ndarray) -> Network:
+def unhindered(transfers: Transfers, network: Network, errors: np.ndarray) -> Network:
     """A client that only the server's link ever held back is given that link's rate, and not its share of it."""
     for direction, key in enumerate(SHARED):
         if key not in network.shared or not transfers.measured[direction] or not transfers.sized[direction]:
@@ -231,7 +238,7 @@ def _unhindered(transfers: Transfers, network: Network, errors: np.ndarray) -> N
         lag = np.clip(1.5 * np.sqrt(error / counts.sum()), _MISFIT, 0.15)
         for clients in np.array_split(np.argsort(network.pace[direction]), min(16, len(counts))):
             pace = network.pace.copy()
-            pace[direction, clients] = np.minimum(pace[direction, clients], 1 / network.shared[key])
+            pace[direction, clients] = 1 / network.shared[key]
             freed = transfers.errors(replace(network, pace=pace))[direction].sum()
             if freed <= error + counts[clients].sum() * lag**2:
                 network, error = replace(network, pace=pace), freed

@@ -147,13 +147,6 @@ class Objective(Options):
                 criterion.adopt(self.loss, *self._trial(instance), on_host)
         return criterion
 
-    def sample_losses(self, task: Any) -> Score:
-        """Each sample's loss, or the batch's, without regard to padding."""
-        from fedsim_des.problems.torch_losses import adjusted
-
-        loss = self.loss() if isinstance(self.loss, type) else self.loss
-        return (lambda outputs, targets: adjusted(loss, True, outputs, targets)) if loss else Criterion(task)
-
     def ignored_label(self, instance: Instance) -> int:
         """The loss's `ignore_index`."""
         if self.loss and instance.task == "classification":

@@ -109,6 +109,22 @@ def test_any_subset_of_times_predicts_the_total(kept):
     assert (compute, overhead, 1 / down + 1 / up) == pytest.approx((0.2, 1, 6e-6), rel=0.005)
 
 
+def test_time_outside_the_phases_is_overhead():
+    log = by_hand()
+    assert values(fd.calibrate(log.assign(total_s=log["total_s"] + 1)), "overhead") == pytest.approx([1.5, 2])
+
+
+def test_a_long_log_is_searched_where_its_payload_changes():
+    log = pd.concat([by_hand(200), by_hand(20, sizes=[1e5]).eval("round = round + 200")]).drop(columns="total_s")
+    log[["download_s", "upload_s"]] += 0.1
+    assert values(fd.calibrate(log, transport="ideal"), "latency") == pytest.approx([0.1, 0.1], rel=0.1)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(fd.InputError, match=r"cannot read .*none\.csv"):
+        fd.calibrate(tmp_path / "none.csv")
+
+
 def test_without_sizes_links_are_durations():
     log = by_hand().drop(columns=["bytes_down", "bytes_up"])
     assert [group["upload"] for group in fd.calibrate(log).keys["fleet"]] == ["2s", "4s"]
