@@ -303,15 +303,17 @@ class Federation:
         exchange, contact = self.exchange, replies[0].contact
         inbox = exchange.books.inbox
         others: list[Reply] = []
-        while wanted > 0 and contact.waiting and exchange.advance(close):
-            while inbox:
-                if inbox[0].contact is not contact:
-                    others.append(inbox.popleft())
-                elif (reply := exchange.take()).outcome == "unfinished":
-                    wanted -= 1
-                    if wanted < 0:
-                        reply.outcome = "late"
-        inbox += others
+        try:
+            while wanted > 0 and contact.waiting and exchange.advance(close):
+                while inbox:
+                    if inbox[0].contact is not contact:
+                        others.append(inbox.popleft())
+                    elif (reply := exchange.take()).outcome == "unfinished":
+                        wanted -= 1
+                        if wanted < 0:
+                            reply.outcome = "late"
+        finally:  # The run may end meanwhile, and its tables still need these jobs.
+            inbox += others
         if contact.waiting:
             for reply in replies:
                 if reply.heard is None:

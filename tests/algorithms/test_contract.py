@@ -91,3 +91,17 @@ def test_an_instance_of_a_sound_method_passes():
 def test_a_flaw_is_named(options, message):
     with pytest.raises(ContractError, match=message):
         check_algorithm(Flawed, **options)
+
+
+class Overlapping(fd.Algorithm):
+    def reads_numbers(self):
+        return False
+
+    async def step(self, state, fed):
+        fed.send(fd.Selection([0]), fd.Loss(state.x))
+        await fed.ask(fd.Selection([1]), fd.Loss(state.x))
+
+
+def test_a_reply_that_waits_behind_another_contact_is_entered_when_time_runs_out(timeline):
+    jobs = timeline({"compute": ["1s", "9s"]}, {"time": "5s"}, {"algorithm": Overlapping}, clients=2).jobs
+    assert jobs["end"].tolist() == [1, 5]

@@ -29,7 +29,7 @@ FLEET = {
     "count": [1, 5],
     "share": [0.5],
     "compute": ["50ms", "20ms/step", "2ms/sample", SPREAD, SPREAD | {"per": "job"}, "100kFLOP/s"],
-    "device": ["raspberry-pi-4", {"name": "raspberry-pi-4", "call": "1ms"} | dict.fromkeys(KERNELS, 1e6)],
+    "device": ["raspberry-pi-4", {"name": "raspberry-pi-4", "call": "1ms"} | dict.fromkeys(KERNELS, "1MFLOP/s")],
     "download": ["30ms", "20kB/s", {"kind": "diurnal", "period": "1s", "base": "20kB/s"}],
     "upload": [SPREAD, "8kB/s", {"kind": "steps", "points": [[0, "8kB/s"], [0.2, "0kB/s"], [0.5, "4kB/s"]]}],
     "latency": ["10ms", SPREAD],
@@ -168,7 +168,8 @@ def cross(algorithm, sampler, seed=0):
         keys = {*study["fleet"][0], *(f"server.{key}" for key in study["server"])}
         try:
             contract = Contract(build_method(method), study, None, None)
-            contract.run(seeds=(rng.randrange(100),), endings=("budget", "stalled")).check_tables()
+            ways = [{}, {"resumed": True}, {"timing_only": not contract.method.reads_numbers()}]
+            contract.run(seeds=(rng.randrange(100),), endings=("budget", "stalled"), **rng.choice(ways)).check_tables()
         except LocatedError:
             raise  # The scenario itself is wrong, whatever the method.
         except InputError as refusal:
