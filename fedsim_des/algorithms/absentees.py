@@ -12,6 +12,9 @@ from fedsim_des.algorithms.turns import Turns
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.federation import Federation
 
+ROOM = 2
+"""A gradient is followed until, as a line, it has fallen this many times as far as the loss could. With more, a
+network drifts further; with less, the model forgets classes that only the absentees hold."""
 GRACE = 4
 """A client counts in full towards the step's size until the run is this many times as old as its last reply."""
 
@@ -69,8 +72,7 @@ class Absentees:
             if (free or client in working) and not lost and standing.trust == 1 == standing.presence:
                 continue
             half_a_job = turns.of(client).reach * float(np.linalg.norm(row)) / 2
-            # This is the slope of a cubic that falls from the client's loss to the lowest, and then is flat.
-            room = max(3 * (standing.loss - self.lowest), half_a_job)
+            room = max(ROOM * (standing.loss - self.lowest), half_a_job)
             fallen = standing.level - float(np.dot(row, z))
             trust = min(max(1 - fallen / room, 0.0), 1.0) ** 2 if room > 0 else 0.0
             recency = min(GRACE * standing.round / (fed.round + 1), 1.0) ** 2

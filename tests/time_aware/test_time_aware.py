@@ -195,10 +195,10 @@ def leaving(stay, leave, after):
 
 def test_a_departed_gradient_is_followed_until_its_loss_is_used_up(regression):
     # The client that stays has a loss of 0 everywhere. The other leaves with (w - 2)^2 = 4 and a slope of -4 at w = 0.
-    # That line has fallen by 3 times 4 at w = 3. Each round closes about 0.4 (gap / 3)^2 of the gap, which leaves 0.15.
+    # That line has fallen by twice 4 at w = 2. A round closes the gap by about 0.4 (gap / 2)^2, which leaves 1 / 15.
     rows = np.array([[0.0], [1.0]]), np.array([0.0, 2.0]), np.arange(2)
     options = {"fleet": leaving(1, 1, "1.5s"), "stop": {"rounds": 150}, "cohort": 2, "lr": 0.1}
-    assert regression(*rows, **options, without=["restarts"])[1] == pytest.approx([2.85], abs=0.03)
+    assert regression(*rows, **options, without=["restarts"])[1] == pytest.approx([2 - 1 / 15], abs=0.015)
     assert regression(*rows, **options, without=["restarts", "fading"])[1] > 20
 
 
@@ -210,13 +210,15 @@ def test_it_keeps_what_it_learnt_from_clients_that_left(simulate):
     scenario = {
         "problem": {"data": "digits", "partition": "classes"},
         "fleet": leaving(6, 18, "20s"),
+        "seeds": 3,
         "defaults": {"local_steps": 10, "batch_size": 16, "lr": 0.1},
         "methods": {"time_aware": {"cohort": 6}, "fedbuff": {"concurrency": 6, "buffer": 6}},
         "stop": {"time": "200s"},
         "evaluate": {"every": "20s", "metrics": ["test_accuracy"]},
     }
-    accuracy = simulate(scenario).metrics.groupby("method")["test_accuracy"]
-    assert accuracy.last()["time_aware"] >= max(accuracy.max()["time_aware"] - 0.03, accuracy.last()["fedbuff"])
+    accuracy = simulate(scenario).metrics.groupby(["method", "seed"])["test_accuracy"]
+    last, peak = (each.groupby("method").mean() for each in (accuracy.last(), accuracy.max()))
+    assert last["time_aware"] >= max(peak["time_aware"] - 0.03, last["fedbuff"])
 
 
 def test_a_constant_in_the_loss_changes_nothing(simulate):
