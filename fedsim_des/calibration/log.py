@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ PHASES = ["download_s", "compute_s", "upload_s"]
 _MARKS = ["start", "download_end", "compute_end", "end"]
 _NUMBERS = ["steps", "samples", "bytes_down", "bytes_up", *PHASES, "total_s", "start_s", "latency_s"]
 _OUTCOMES = re.compile(r"used|late|dropped|unfinished|", re.IGNORECASE)
-LogSource = str | PathLike | pd.DataFrame | Folder
+LogSource: TypeAlias = str | PathLike | pd.DataFrame | Folder
 
 
 @dataclass(frozen=True)

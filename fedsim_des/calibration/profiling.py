@@ -1,6 +1,5 @@
 """Time real training steps on this machine, and describe it as a `device`."""
 
-from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -50,6 +49,10 @@ def profile(scenario: Source, *, set: Overrides = (), device: str = "cpu", secon
             steps += _measure(module, lambda module, batch: module(batch[0]).mean(), batch, [8], place, 0.06 * seconds)
     counts, times = (np.array(column) for column in zip(*steps, strict=True))
     costs = fit_costs(counts, times, _START, doubt=3)
+    # The model's own steps have the last word: on calls against arithmetic, and then on the whole.
+    own = counts[: len(sizes)] * costs
+    arithmetic, calls = fit_costs(np.c_[own[:, :-1].sum(axis=1), own[:, -1]], times[: len(sizes)], [1, 1], doubt=3)
+    costs *= [*[arithmetic] * (len(costs) - 1), calls]
     costs *= times[0] / (counts[0] @ costs)
     where = f"the CPU with {torch.get_num_threads()} thread(s)" if place.type == "cpu" else str(place)
     notes = [f"A step of {size} samples took {digits(times[0] * 1e3)} ms on {where}, and takes that under these keys."]
@@ -88,10 +91,9 @@ def _measure(
             torch.accelerator.synchronize(place)
         return (perf_counter() - start) / steps
 
-    def typical(size: int) -> float:
-        """The median of five spells, so that one interruption does no harm."""
+    for size in sizes:
         time(size, 1)  # The first step allocates.
-        steps = max(1, int(seconds / len(sizes) / 5 / min(time(size, 1), time(size, 1))))
-        return median(time(size, steps) for _ in range(5))
-
-    return [(per_step + size * per_sample, typical(size)) for size in sizes]
+    lengths = [max(1, int(seconds / len(sizes) / 5 / min(time(size, 1), time(size, 1)))) for size in sizes]
+    # Five spells for each size, in turn, so that neither an interruption nor a drift favours one.
+    typical = np.median([list(map(time, sizes, lengths)) for _ in range(5)], axis=0)
+    return [(per_step + size * per_sample, float(each)) for size, each in zip(sizes, typical, strict=True)]
