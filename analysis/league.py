@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import fedsim_des as fd
-from fedsim_des.algorithms.time_aware import Part
+from fedsim_des.algorithms.time_aware.method import Part
 from fedsim_des.analysis.intervals import Interval, Sample, ratio, typical
 from fedsim_des.core.options import plain
 from fedsim_des.scenario.loading import load

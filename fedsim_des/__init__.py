@@ -18,10 +18,17 @@ _PUBLIC = {
     "scenario.schema": ["Scenario"],
     "core.errors": ["InputError"],
     "core.work": ["Descend", "Gradient", "Loss"],
+    "core.units": ["Duration", "Size"],
     "federation.federation": ["Federation"],
+    "federation.messages": ["Message"],
+    "federation.channels": ["Channel"],
+    "federation.compression": ["Compression"],
+    "federation.combiners": ["Combiner"],
     "federation.records": ["Reply", "Selection"],
     "samplers.sampler": ["Sampler"],
     "algorithms.algorithm": ["Algorithm", "State"],
+    "algorithms.shared.asynchronous": ["next_reply"],
+    "algorithms.shared.schedules": ["Schedule"],
     "world.profiles": ["Profile"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}

@@ -1,4 +1,4 @@
-"""The promises that every algorithm and sampler keeps, checked on small studies in memory.
+"""The promises that every algorithm, sampler, channel and combiner keeps, checked on small studies in memory.
 
 from fedsim_des.testing import check_algorithm, check_sampler
 
@@ -19,8 +19,11 @@ import pandas as pd
 
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputWarning
+from fedsim_des.core.layout import Layout
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.work import Vector
+from fedsim_des.federation.channels import Channel
+from fedsim_des.federation.messages import Message
 from fedsim_des.scenario.editing import merge
 from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.methods import build_method
@@ -92,6 +95,29 @@ def check_sampler(sampler: Any, *, scenario: Mapping[str, Any] | None = None, **
     check_algorithm("fedavg", scenario=scenario, sampler={"kind": sampler, **options} if options else sampler)
 
 
+def check_channel(channel: Any, *, scenario: Mapping[str, Any] | None = None, **options: Any) -> None:
+    """Check a channel alone, and on the uploads and downloads of FedAvg under a deadline and of FedBuff."""
+    built = Channel.model_validate({"kind": channel, **options} if options else channel)
+    message = Message(
+        {"update": np.linspace(-1, 2, 12)}, np.ones(2), Layout({"weight": (3, 4)}, 8, {"mean": (2,)}, 16), 0
+    )
+    before = copy.deepcopy(message)
+    built.apply(message, {}, np.random.default_rng(0))
+    same = np.array_equal(message.vectors["update"], before.vectors["update"]) and np.all(message.buffers == 1)
+    _expect(same, "the channel changed its message in place; the sender still needs it")
+    _check_in_methods(scenario, compression=built, download_compression=built)
+
+
+def check_combiner(combiner: Any, *, scenario: Mapping[str, Any] | None = None, **options: Any) -> None:
+    """Check a combiner in FedAvg under a deadline and in FedBuff."""
+    _check_in_methods(scenario, combine={"kind": combiner, **options} if options else combiner)
+
+
+def _check_in_methods(scenario: Mapping[str, Any] | None, **seams: Any) -> None:
+    check_algorithm("fedavg", scenario=scenario, deadline="quantile", **seams)
+    check_algorithm("fedbuff", scenario=scenario, buffer=3, **seams)
+
+
 def _build(algorithm: Any, options: dict[str, Any]) -> Algorithm:
     if isinstance(algorithm, Algorithm):
         return _changed(algorithm, options)
@@ -151,7 +177,7 @@ class Contract:
             setup = prepare(point, timing_only)
             setup.check_method(method)
             driver = Driver(setup, copy.deepcopy(method), seeds)
-            rows, first = driver.rows.standard, [run.fed.model.x.copy() for run in driver.runs]
+            rows, first = driver.rows.standard, [run.simulation.model.x.copy() for run in driver.runs]
             while not driver.finished:
                 driver.advance()
                 if resumed:
@@ -169,7 +195,7 @@ class Contract:
         }
         for status, reason in tables["runs"][["status", "reason"]].to_numpy():
             _expect(status in endings, f"a run ended as `{status}`: {reason}")
-        return Outcome(tables, [run.fed.model.x for run in driver.runs], first, setup.setting.payload)
+        return Outcome(tables, [run.simulation.model.x for run in driver.runs], first, setup.setting.payload)
 
     def learns(self) -> None:
         """It runs to its budget and lowers the loss."""

@@ -1,5 +1,18 @@
 """Algorithms: what the server and the clients compute. Importing a module registers its kinds."""
 
-from fedsim_des.algorithms import asynchronous, fedavg, feddyn, gd, icgm, saber, scaffnew, scaffold, time_aware
+from fedsim_des.algorithms import fedasync, fedavg, fedbuff, feddyn, gd, saber, scaffnew, scaffold
+from fedsim_des.algorithms.icgm import method as icgm_method
+from fedsim_des.algorithms.time_aware import method as time_aware_method
 
-__all__ = ["asynchronous", "fedavg", "feddyn", "gd", "icgm", "saber", "scaffnew", "scaffold", "time_aware"]
+__all__ = [
+    "fedasync",
+    "fedavg",
+    "fedbuff",
+    "feddyn",
+    "gd",
+    "icgm_method",
+    "saber",
+    "scaffnew",
+    "scaffold",
+    "time_aware_method",
+]

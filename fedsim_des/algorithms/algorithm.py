@@ -1,15 +1,18 @@
 """The interface of an algorithm."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component
 from fedsim_des.core.work import Vector
+from fedsim_des.federation import compression as _compression  # noqa: F401  It registers the kinds of channel.
+from fedsim_des.federation.channels import Channel
+from fedsim_des.federation.combiners import Combiner, Sum
 from fedsim_des.federation.federation import Federation
-from fedsim_des.federation.records import Reply
+from fedsim_des.federation.pipeline import Seams
 from fedsim_des.federation.setting import Setting
 
 
@@ -24,6 +27,21 @@ class Algorithm(Component, family="algorithm"):
     """A method. Its fields are its options, and `step` makes one round over an explicit state."""
 
     kind_key = "algorithm"
+    applies_replies_alone: ClassVar[bool] = False
+    """Whether one reply by itself moves the model, so that a combiner has no others to compare it with."""
+
+    compression: Channel | None = None
+    """Shrinks each upload, and so its time."""
+    download_compression: Channel | None = None
+    """Shrinks each download."""
+    combine: Combiner | None = None
+    """How weighted replies become one vector; by default their sum. The model's buffers go through it too."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # A user's method may have the name of a seam's key, and is then no option.
+        for name in Algorithm.model_fields.keys() & vars(cls).keys() - cls.__annotations__.keys():
+            cls.__annotations__[name] = ClassVar[Any]
+        super().__init_subclass__(**kwargs)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -39,9 +57,25 @@ class Algorithm(Component, family="algorithm"):
         """The state after one more update of the model `x`. It never changes `x` in place."""
         raise NotImplementedError(f"{type(self).__name__} needs an `async def step` method")
 
-    def as_run(self) -> "Algorithm":
-        """What a run steps: the method itself, unless something has to train before it."""
+    def seams(self) -> Seams:
+        """The channels and the combiner that its options name."""
+
+        def chain(*keys: str) -> dict[str, Channel]:
+            return {key: channel for key in keys if isinstance(channel := getattr(self, key), Channel)}
+
+        combiner = self.combine if isinstance(self.combine, Combiner) else Sum()
+        if combiner.compares_replies and self.applies_replies_alone:
+            name = combiner.kind or type(combiner).__name__
+            cause = f"{self.describe()['algorithm']} applies each reply alone, so {name} has none to compare it with"
+            raise InputError(f"{cause}: use fedbuff or a synchronous method", ("combine",))
+        return Seams(chain("download_compression"), chain("compression"), combiner)
+
+    def as_run(self) -> Any:
+        """What a run calls `init` and `step` on: the method itself, unless something has to train before it."""
         return self
+
+    def try_out(self, fed: Federation) -> None:
+        """Raise `InputError` for a fault in the user's components that only using them shows. `fed` is thrown away."""
 
     def check(self, setting: Setting) -> None:
         """Raise `InputError` if this method cannot work in the study."""
@@ -65,7 +99,7 @@ class Algorithm(Component, family="algorithm"):
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
         """Whether a key of `defaults` that this algorithm accepts applies to a method with these options of its own."""
-        return True
+        return not (key == "combine" and cls.applies_replies_alone)
 
 
 def written_kind(key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
@@ -90,17 +124,3 @@ def ever_contacted(cohort: int, setting: Setting) -> int:
 def minibatch(batch_size: int | Literal["full"]) -> int | None:
     """The option `batch_size` as a piece of work takes it."""
     return None if batch_size == "full" else batch_size
-
-
-def combine(start: Vector, weights: Iterable[float], vectors: Iterable[Vector]) -> Vector:
-    """`start` plus the weighted sum of `vectors`, added in the order given, as a new vector of the same type."""
-    total = start * 1
-    if len(total):
-        for weight, vector in zip(weights, vectors, strict=True):
-            total += float(weight) * vector
-    return total
-
-
-def add_updates(start: Vector, replies: list[Reply]) -> Vector:
-    """`start` plus each reply's update times its `weight`."""
-    return combine(start, (reply.weight for reply in replies), (reply.update for reply in replies))

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedsim_des.algorithms.algorithm import State, add_updates, combine, ever_contacted
-from fedsim_des.algorithms.rounds import RoundMemory, Rounds
-from fedsim_des.algorithms.table import Table, shifted
+from fedsim_des.algorithms.algorithm import State, ever_contacted
+from fedsim_des.algorithms.shared.rounds import RoundMemory, Rounds
+from fedsim_des.algorithms.shared.variates import Variates, with_own_shifts
 from fedsim_des.core.work import Gradient
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.setting import Setting
@@ -16,7 +16,7 @@ from fedsim_des.federation.setting import Setting
 @dataclass
 class FedDynState(State):
     memory: RoundMemory
-    corrections: Table
+    corrections: Variates
 
 
 class FedDyn(Rounds, kind="feddyn"):
@@ -41,19 +41,18 @@ class FedDyn(Rounds, kind="feddyn"):
 
     async def init(self, fed: Federation) -> FedDynState:
         x = fed.model.x
-        corrections = Table.filled(0 * x)
+        corrections = Variates.filled(0 * x)
         if self.start == "full" and (replies := await fed.ask(fed.everyone(), Gradient((x,)))):
             shares = fed.shares[[reply.client for reply in replies]]
-            mean = combine(0 * x, shares / shares.sum(), (reply.gradients[0] for reply in replies))
+            mean = fed.combine((reply.gradients[0] for reply in replies), (shares / shares.sum()).tolist(), "gradient")
             corrections.rows = {reply.client: reply.gradients[0] - mean for reply in replies}
         return FedDynState(x, self.start_rounds(fed), corrections)
 
     async def step(self, state: FedDynState, fed: Federation) -> FedDynState:
         x, h = state.x, state.corrections
-        work = shifted(self.descent(fed, x, prox=self.prox), lambda client: -h[client])
-        replies = await self.run_round(state.memory, fed, work, down=1)
+        work = with_own_shifts(self.descent(fed, x, prox=self.prox), lambda client: -h[client])
+        replies, weights = await self.run_round(state.memory, fed, work)
         if not replies:
             return state
-        for reply in replies:
-            h.put(fed, reply.client, h[reply.client] - self.prox * reply.update)
-        return replace(state, x=x + add_updates(-h.mean / self.prox, replies))
+        h.put(fed, {reply.client: h[reply.client] - self.prox * reply.update for reply in replies})
+        return replace(state, x=x + (fed.aggregate(replies, weights) - h.mean / self.prox))

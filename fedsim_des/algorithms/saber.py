@@ -6,9 +6,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import State, check_cohort
-from fedsim_des.algorithms.estimators import Estimate, Sarah
-from fedsim_des.algorithms.local import LocalTraining
-from fedsim_des.algorithms.polls import Poll, ask_random
+from fedsim_des.algorithms.shared.estimators import Estimate, Sarah
+from fedsim_des.algorithms.shared.local import LocalTraining
+from fedsim_des.algorithms.shared.polls import Poll, ask_random
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count, Probability
 from fedsim_des.federation.federation import Federation
@@ -27,6 +27,8 @@ class Saber(LocalTraining, kind="saber"):
     A lost solve goes to another random client. A cohort carries on with the replies that arrive. A synchronisation
     waits for offline clients and asks lost ones again. Every such contact is charged.
     """
+
+    applies_replies_alone = True
 
     variant: Literal["full", "partial"] = "full"
     """`partial` synchronises only at the start, so the errors of v are never corrected."""
@@ -63,9 +65,9 @@ class Saber(LocalTraining, kind="saber"):
 
     async def step(self, state: SaberState, fed: Federation) -> SaberState:
         (solved,) = await ask_random(fed, 1, self.descent(fed, state.x, prox=self.prox, recentre=state.estimate.g))
-        solved.weight = 1.0
+        x = state.x + fed.aggregate([solved], [1.0])
         estimator = Sarah(refresh=self.refresh if self.variant == "full" else 0)
-        return SaberState(solved.x, await estimator.update(state.estimate, state.x, solved.x, self._poll(fed), 0))
+        return SaberState(x, await estimator.update(state.estimate, state.x, x, self._poll(fed), 0))
 
     def _poll(self, fed: Federation) -> Poll:
         return Poll(fed, self.cohort or fed.setting.capacity)

@@ -6,9 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from fedsim_des.algorithms.algorithm import State, minibatch
-from fedsim_des.algorithms.gd import Synchronised
-from fedsim_des.algorithms.solvers import geometric_steps
-from fedsim_des.algorithms.table import shifted
+from fedsim_des.algorithms.shared.full_participation import FullParticipation
+from fedsim_des.algorithms.shared.variates import with_own_shifts
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend, Vector
 from fedsim_des.federation.federation import Federation
@@ -21,7 +20,7 @@ class ScaffnewState(State):
     """Each client's -h_i."""
 
 
-class Scaffnew(Synchronised, kind="scaffnew"):
+class Scaffnew(FullParticipation, kind="scaffnew"):
     """All clients repeat `z_i -= lr (grad f_i(z_i) - h_i)`. After each step, with probability p, x becomes the mean
     of the z_i and `h_i += p / lr (x - z_i)`.
 
@@ -42,8 +41,8 @@ class Scaffnew(Synchronised, kind="scaffnew"):
 
     async def step(self, state: ScaffnewState, fed: Federation) -> ScaffnewState:
         p, lr, shifts = self.probability, self.lr.at(fed.round), state.shifts
-        descent = Descend(state.x, geometric_steps(fed, p), lr, minibatch(self.batch_size))
-        x, replies = await self.average(state.x, shifted(descent, shifts.get), fed)
+        descent = Descend(state.x, int(fed.rng("local steps").geometric(p)), lr, minibatch(self.batch_size))
+        x, replies = await self.average(state.x, with_own_shifts(descent, shifts.get), fed)
         if lr:
             for reply in replies:
                 shifts[reply.client] = shifts.get(reply.client, 0) + p / lr * (reply.x - x)

@@ -1,16 +1,19 @@
 """SCAFFOLD (Karimireddy et al. 2020)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, model_validator
 
-from fedsim_des.algorithms.algorithm import State, add_updates, ever_contacted
-from fedsim_des.algorithms.rounds import RoundMemory, Rounds
-from fedsim_des.algorithms.server_optimizers import Moments, ServerOptimizer
-from fedsim_des.algorithms.table import Table, shifted
+from fedsim_des.algorithms.algorithm import State, ever_contacted
+from fedsim_des.algorithms.shared.local import check_move_shows_gradient, effective_steps, move_shows_gradient
+from fedsim_des.algorithms.shared.rounds import RoundMemory, Rounds
+from fedsim_des.algorithms.shared.server_optimizers import Moments, ServerOptimizer
+from fedsim_des.algorithms.shared.variates import Variates, with_own_shifts
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.work import Gradient, Result
+from fedsim_des.core.work import Fetch, Gradient, Vector
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply, Selection
 from fedsim_des.federation.setting import Setting
@@ -23,7 +26,7 @@ def _arabic(option: object) -> object:
 @dataclass
 class ScaffoldState(State):
     memory: RoundMemory
-    variates: Table
+    variates: Variates
     moments: Moments = field(default_factory=dict)
 
 
@@ -47,7 +50,15 @@ class Scaffold(Rounds, kind="scaffold"):
     def _whole_gradient(self) -> Self:
         if self.partial_work and self.option == 1:
             raise InputError("option 1 needs an exact gradient, which cannot be cut short; use 2", ("partial_work",))
+        if self.option == 2:
+            check_move_shows_gradient(self.optimizer, "use `sgd` without `clip`, or `option: 1`")
         return self
+
+    @classmethod
+    def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
+        if key == "optimizer" and _arabic(own.get("option", defaults.get("option", 2))) == 2:
+            return move_shows_gradient(defaults[key])
+        return super().inherits(key, own, defaults)
 
     def contacts_everyone(self) -> bool:
         return self.charge == "paper" or super().contacts_everyone()
@@ -58,36 +69,34 @@ class Scaffold(Rounds, kind="scaffold"):
 
     async def init(self, fed: Federation) -> ScaffoldState:
         x = fed.model.x
-        variates = Table.filled(0 * x)
+        variates = Variates.filled(0 * x)
         if self.charge == "paper":
-            for reply in await fed.ask(fed.everyone(), Gradient((x,))):
-                variates.put(fed, reply.client, reply.gradients[0])
+            replies = await fed.ask(fed.everyone(), Gradient((x,)))
+            variates.put(fed, {reply.client: reply.gradients[0] for reply in replies})
         return ScaffoldState(x, self.start_rounds(fed), variates)
 
     async def step(self, state: ScaffoldState, fed: Federation) -> ScaffoldState:
         x, variates, c = state.x, state.variates, state.variates.mean
-        corrected = shifted(self.descent(fed, x, gradient_at_start=self.option == 1), lambda i: c - variates[i])
-        replies = await self.run_round(state.memory, fed, corrected, up=1 if self.charge == "paper" else None)
+        descent = self.descent(fed, x, shift=c, gradient_at_start=self.option == 1)
+        work = with_own_shifts(descent, lambda client: -variates[client])
+        replies, weights = await self.run_round(state.memory, fed, work, up=1 if self.charge == "paper" else None)
         if not replies:
             return state
-        lr = self.lr.at(fed.round)
-        for reply in await self._collected(replies, state.memory, fed):
-            if self.option == 1:
-                variates.put(fed, reply.client, reply.gradients[0])
-            elif lr * reply.job.steps:
-                variates.put(fed, reply.client, variates[reply.client] - c - reply.update / (lr * reply.job.steps))
-        update = add_updates(0 * x, replies)
+        new = {reply.client: self._new_variate(reply, variates[reply.client], c, fed) for reply in replies}
+        variates.put(fed, await self._fetch(new, state.memory, fed) if self.charge == "paper" else new)
+        update = fed.aggregate(replies, weights)
         return replace(state, x=self.server_optimizer.apply(x, update, state.moments, fed.round))
 
-    async def _collected(self, replies: list[Reply], memory: RoundMemory, fed: Federation) -> list[Reply]:
-        """The replies whose new control variates reach the server."""
-        if self.charge == "textbook":
-            return replies
-        again = Selection([reply.client for reply in replies])  # type: ignore[arg-type]
+    def _new_variate(self, reply: Reply, own: Vector, c: Vector, fed: Federation) -> Vector:
+        if self.option == 1:
+            return reply.gradients[0]
+        length = self.lr.at(fed.round) * effective_steps(self.optimizer, reply.steps)
+        return own - c - reply.update / length if length else own
+
+    async def _fetch(self, new: dict[int, Vector], memory: RoundMemory, fed: Federation) -> dict[int, Vector]:
+        """Those of the clients' new control variates that a second contact brings to the server."""
         deadline = self.deadline.seconds(fed.round, memory.times) if self.deadline else None
-        arrived = [job for job in fed.gather(again, Gradient(()), up=1, deadline=deadline) if job.usable]
-        for job in arrived:
-            job.result = Result()  # The first contact did the computing.
+        jobs = fed.gather(Selection(np.array(list(new))), lambda client: Fetch(new[client]), deadline=deadline)
+        arrived = [job for job in jobs if job.usable]
         await fed.use(arrived)
-        clients = {job.client for job in arrived}
-        return [reply for reply in replies if reply.client in clients]
+        return {reply.client: reply.gradients[0] for reply in arrived}

@@ -14,6 +14,8 @@ from pydantic import Field
 from fedsim_des.core.options import Component
 
 Vector = NDArray[np.floating]
+Buffers = NDArray[np.float64] | None
+"""A model's buffers, flattened; None if it has none."""
 Statistic = Literal["loss", "squared_loss", "grad_norm"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -26,12 +28,20 @@ class LocalOptimizer(Component, family="local optimizer"):
     clip: float | None = Field(None, gt=0)
     """The largest norm of a gradient; longer ones are scaled down."""
 
+    def effective_steps(self, steps: int) -> float | None:
+        """How far `steps` move along a steady gradient, in plain steps; None if that depends on the gradient."""
+        return None
+
 
 class SGD(LocalOptimizer, kind="sgd"):
     """Stochastic gradient descent, as in `torch.optim.SGD`."""
 
     momentum: Decay = 0
     """The share of the last step's direction that is kept."""
+
+    def effective_steps(self, steps: int) -> float | None:
+        kept = self.momentum
+        return None if self.clip else (steps - kept * (1 - kept**steps) / (1 - kept)) / (1 - kept)
 
 
 class Adam(LocalOptimizer, kind="adam"):
@@ -45,7 +55,7 @@ class Adam(LocalOptimizer, kind="adam"):
 
 @dataclass(slots=True)
 class Descend:
-    """From y = start, repeat `y -= lr * (grad f_i(y) + shift + prox * (y - anchor))`.
+    """From y = start, repeat `y -= lr * (grad f_i(y) + shift + own_shift + prox * (y - anchor))`.
 
     A minibatch is `batch_size` of the client's rows, drawn with replacement. With `batch_size=None`, or a client
     with no more rows than that, every step uses all its rows.
@@ -61,6 +71,8 @@ class Descend:
     anchor: Vector | None = None
     """The centre of the proximal term; `start` if None."""
     shift: Vector | None = None
+    own_shift: Vector | None = None
+    """A further shift that the client already holds, so it does not travel."""
     recentre: Vector | None = None
     """A global gradient g: adds `g - grad f_i(start)` to the shift, at the price of one more exact gradient."""
     damping: float = 1.0
@@ -93,6 +105,10 @@ class Gradient:
     batch_size: int | None = None
     statistics: frozenset[Statistic] = frozenset()
     """Taken at the first point."""
+    mix: tuple[float, ...] | None = None
+    """The client adds up its gradients with these factors, and replies with that one vector."""
+    lossless: bool = False
+    """It passes by the channels, and is billed whole: for a measurement that compression would ruin."""
 
     def passes(self, rows: int) -> tuple[int, int]:
         return len(self.points), len(self.points) * min(self.batch_size or rows, rows)
@@ -109,7 +125,18 @@ class Loss:
         return 1, min(self.batch_size or rows, rows)
 
 
-Work = Descend | Gradient | Loss
+@dataclass(slots=True)
+class Fetch:
+    """The client sends a vector that it holds from an earlier job, and computes nothing. It is in `gradients`."""
+
+    vector: Vector
+
+    def passes(self, rows: int) -> tuple[int, int]:
+        return 0, 0
+
+
+Computation = Descend | Gradient | Loss
+Work = Computation | Fetch
 
 
 @dataclass(slots=True)
@@ -126,5 +153,7 @@ class Result:
     """The mean squared per-sample loss over all samples read."""
     grad_norm: float | None = None
     """The root mean square, over the steps, of the norm of the minibatch gradient of f_i."""
-    buffers: NDArray[np.float64] | None = None
+    buffers: Buffers = None
     """The model's buffers after a descent or at a gradient's first point, flattened; None if it has none."""
+    update: Vector | None = None
+    """What channels made of `x - start`. It then stands in the place of `x`."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.core.work import Work
+from fedsim_des.core.work import Computation
 from fedsim_des.problems.instance import Instance
 
 BY_ROW = "[rows]"
@@ -21,6 +21,6 @@ class Task:
     client: int
     number: int
     """How many jobs the client has had before this one."""
-    work: Work
+    work: Computation
     buffers: NDArray[np.float64] | None = None
     """The model's buffers as sent, flattened."""

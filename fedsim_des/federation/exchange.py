@@ -5,16 +5,19 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain, count
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS, ticks
-from fedsim_des.core.work import Descend, Gradient, Loss, Work
+from fedsim_des.core.work import Buffers, Loss, Work
 from fedsim_des.federation.budget import ROUNDING, Tariff, Totals
 from fedsim_des.federation.ledger import Ledger, Rows
-from fedsim_des.federation.records import Reply, RunEnded, Strategy
+from fedsim_des.federation.pipeline import Pipeline
+from fedsim_des.federation.records import Ids, Reply, RunEnded, Strategy
+from fedsim_des.federation.roster import Roster
 from fedsim_des.federation.setting import Setting
 from fedsim_des.world.job import Job
 from fedsim_des.world.world import World
@@ -22,79 +25,140 @@ from fedsim_des.world.world import World
 Assignment = Work | Callable[[int], Work]
 """The same work for every client, or a function from a client to its work."""
 
+
+class Order(NamedTuple):
+    """What a contact's clients are to do."""
+
+    work: Assignment
+    down: float | None
+    up: float | None
+    """Each job's traffic in model-sized vectors; None is what the work itself needs."""
+    buffers: Buffers
+
+
 FEW_IN_FLIGHT = 8
 PATIENCE = 10_000
-"""Fruitless attempts in one round, or rounds in one instant, after which a run counts as stalled."""
+"""Failed attempts in one round, or rounds in one instant, after which a run counts as stalled."""
 
 
 @dataclass
-class Books:
+class ExchangeState:
     """All that an exchange must remember between rounds."""
 
     ledger: Ledger
     round: int = 0
-    rewound: int = 0
-    """Rounds whose updates the current model does not descend from."""
     flight: dict[int, Reply] = field(default_factory=dict)
     """Jobs whose end the server has not learnt, by id."""
     inbox: deque[Reply] = field(default_factory=deque)
     """Jobs that have ended and that the algorithm has yet to receive."""
     settled: list[Reply] = field(default_factory=list)
     """Jobs of this round whose outcome is decided."""
-    fruitless: int = 0
+    failed_attempts: int = 0
     idle_rounds: int = 0
     last_spent: float = 0.0
 
 
 class Exchange:
-    def __init__(self, setting: Setting, world: World, seed: int, rows: Rows) -> None:
-        self.setting, self.world, self.rows = setting, world, rows
-        self.books = Books(Ledger(seed))
+    def __init__(
+        self,
+        setting: Setting,
+        world: World,
+        pipeline: Pipeline,
+        samples: Ids,
+        shares: NDArray[np.float64],
+        seed: int,
+        rows: Rows,
+    ) -> None:
+        self.setting, self.world, self.pipeline, self.samples, self.rows = setting, world, pipeline, samples, rows
+        self.roster = Roster(world, shares)
+        self.state = ExchangeState(Ledger(seed))
         self.budgets = setting.stop.budgets()
         self._tariff = Tariff(setting.costs, seed)
         self._horizon = None if setting.stop.time is None else ticks(setting.stop.time)
         self._metered = not self.budgets.keys().isdisjoint({"energy", "money", "bytes"})
         self._rows_unknown = not setting.has_data and any(part.group.times_samples for part in world.fleet.parts)
 
-    def send(
-        self,
-        clients: list[int],
-        rows: list[int],
-        strategy: Strategy,
-        work: Assignment,
-        down: float | None,
-        up: float | None,
-        finish_by: int | None,
-        buffers: NDArray[np.float64] | None,
-    ) -> list[Reply]:
-        """Make one contact with available clients, who hold `rows` samples each."""
-        books, now, payload = self.books, self.world.now, self.setting.payload
+    @property
+    def now(self) -> int:
+        return self.world.now
+
+    @property
+    def news_waiting(self) -> bool:
+        inbox = self.state.inbox
+        return bool(inbox) and inbox[-1].heard == self.world.now
+
+    def send(self, clients: list[int], strategy: Strategy, order: Order, finish_by: int | None = None) -> list[Reply]:
+        """Make one contact with available clients."""
+        state, now, (work, down, up, buffers) = self.state, self.world.now, order
         if self._metered or (self._horizon is not None and now >= self._horizon):
             self.check_budgets(self.totals(), ignore="cost")
         works = [work(client) for client in clients] if callable(work) else [work] * len(clients)
+        rows = self.samples[clients].tolist()
         passes = [each.passes(held) for each, held in zip(works, rows, strict=True)]
         if self._rows_unknown:
             self._check_sizes_known(clients, works, rows)
-        if callable(work):
-            sizes = [_sizes(each, payload, down, up) for each in works]
-        else:
-            sizes = [_sizes(work, payload, down, up)] * len(clients)
-        first = books.ledger.jobs
-        contact = books.ledger.open(
-            self._tariff, self.setting.stop.cost, strategy, books.round + 1, now, [steps for steps, _ in passes]
+        first = state.ledger.jobs
+        contact = state.ledger.open(
+            self._tariff, self.setting.stop.cost, strategy, state.round + 1, now, [steps for steps, _ in passes]
         )
-        jobs = [
-            Job(id, client, steps, samples, size_down, size_up, finish_by, forward)
-            for id, client, (steps, samples), (size_down, size_up, forward) in zip(count(first), clients, passes, sizes)
-        ]
-        replies = [Reply(job.client, each, job, contact, buffers) for job, each in zip(jobs, works, strict=True)]
-        books.flight.update(enumerate(replies, first))
-        self.world.start(jobs)
+        replies, last, alike = [], None, not self.pipeline.has_channels
+        for id, client, each, (steps, samples) in zip(count(first), clients, works, passes):
+            if not (alike and each is last):
+                size_down, size_up, seconds, download = self.pipeline.traffic(
+                    client, each, buffers, down, up, state.round
+                )
+                last, forward = each, type(each) is Loss
+            job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds)
+            replies.append(Reply(client, each, job, contact, buffers, download))
+        state.flight.update(enumerate(replies, first))
+        self.world.start([reply.job for reply in replies])
         return replies
+
+    def collect(self, replies: list[Reply], close: int | None, wanted: int, cancel: bool) -> None:
+        """Wait for one contact's jobs, until the tick `close` or until `wanted` have arrived. The rest are late."""
+        contact, inbox = replies[0].contact, self.state.inbox
+        others: list[Reply] = []
+        try:
+            while wanted > 0 and contact.waiting and self.advance(close):
+                while inbox:
+                    if inbox[0].contact is not contact:
+                        others.append(inbox.popleft())
+                    elif (reply := self.take()).outcome == "unfinished":
+                        wanted -= 1
+                        if wanted < 0:
+                            reply.outcome = "late"
+        finally:  # The run may end meanwhile, and its tables still need these jobs.
+            inbox += others
+        if contact.waiting:
+            for reply in replies:
+                if reply.heard is None:
+                    reply.outcome = "late"
+                    self.abandon(reply, cancel)
+
+    def mark_used(self, replies: list[Reply]) -> list[Reply]:
+        """Gives those that were not used before."""
+        fresh = []
+        for reply in replies:
+            if reply.job.fate != "arrived" or reply.staleness is None:
+                raise ValueError("only a reply that has arrived and been received can be used")
+            if reply.outcome != "used":
+                reply.outcome = "used"
+                fresh.append(reply)
+        return fresh
+
+    def snapshot(self) -> tuple[ExchangeState, dict[str, Any]]:
+        return self.state, self.world.snapshot()
+
+    def restore(self, snapshot: tuple[ExchangeState, dict[str, Any]]) -> None:
+        self.state, world = snapshot
+        self.world.restore(world)
+        awaited = [*self.state.inbox, *(reply for reply in self.state.flight.values() if reply.heard is None)]
+        self.roster.awaited[[reply.client for reply in awaited]] = True
+        self.remember_totals()
 
     def advance(self, until: int | None) -> bool:
         """Let time pass until the server learns something (True), or until the tick `until` (False)."""
-        books, horizon = self.books, self._horizon
+        state, horizon = self.state, self._horizon
         cut = horizon is not None and (until is None or until > horizon)
         jobs = self.world.advance(horizon if cut else until)
         if not jobs and cut:
@@ -102,12 +166,12 @@ class Exchange:
         if not jobs and until is None:
             raise RunEnded("stalled", "the jobs in flight can never finish: a link or a device stays at rate zero")
         for job in jobs:
-            reply = books.flight.pop(job.id)
+            reply = state.flight.pop(job.id)
             if reply.heard is not None:
                 self._discard(reply)
                 continue
-            books.ledger.stop_waiting(reply, self.world.now, self.rows)
-            books.inbox.append(reply)
+            state.ledger.stop_waiting(reply, self.world.now, self.rows)
+            state.inbox.append(reply)
         return bool(jobs)
 
     def sleep(self, until: int) -> None:
@@ -116,79 +180,83 @@ class Exchange:
 
     def take(self) -> Reply:
         """The next job from the inbox. It counts as wasted unless the algorithm uses it."""
-        books = self.books
-        reply = books.inbox.popleft()
-        books.settled.append(reply)
+        state = self.state
+        reply = state.inbox.popleft()
+        state.settled.append(reply)
         if reply.job.fate == "arrived":
-            reply.staleness, books.fruitless = books.round - reply.contact.round + 1, 0
+            reply.staleness, state.failed_attempts = state.round - reply.contact.round + 1, 0
+            if reply.download:
+                self.pipeline.acknowledge(reply)
         else:
             reply.outcome = "dropped"
             if not reply.contact.waiting:
-                self.count_fruitless("every job is lost before it arrives")
+                self.count_failed_attempt("every job is lost before it arrives")
         return reply
 
     def abandon(self, reply: Reply, cancel: bool) -> None:
         """Stop waiting for a job. Unless it is cancelled, it runs on and keeps its client busy."""
-        self.books.ledger.stop_waiting(reply, self.world.now, self.rows)
+        self.state.ledger.stop_waiting(reply, self.world.now, self.rows)
         if cancel:
             self.world.cancel(reply.job)
-            self._discard(self.books.flight.pop(reply.job.id))
+            self._discard(self.state.flight.pop(reply.job.id))
 
-    def cancel(self, client: int) -> None:
+    def cancel(self, client: int) -> Reply:
         """Give up a client's job, even one that has ended and waits in the inbox."""
-        books = self.books
-        reply = next((reply for reply in chain(books.flight.values(), books.inbox) if reply.client == client), None)
+        state = self.state
+        reply = next((reply for reply in chain(state.flight.values(), state.inbox) if reply.client == client), None)
         if reply is None:
             raise ValueError(f"client {client} has no job to cancel")
-        if reply.job.id in books.flight:
+        if reply.job.id in state.flight:
             self.abandon(reply, cancel=True)
         else:
-            books.inbox.remove(reply)
+            state.inbox.remove(reply)
             self._discard(reply)
+        self.roster.awaited[client] = False
+        return reply
 
-    def count_fruitless(self, cause: str) -> None:
-        self.books.fruitless += 1
-        if self.books.fruitless >= PATIENCE:
+    def count_failed_attempt(self, cause: str) -> None:
+        self.state.failed_attempts += 1
+        if self.state.failed_attempts >= PATIENCE:
             raise RunEnded("stalled", f"no reply in {PATIENCE:,} attempts: {cause}")
 
     def close_round(self) -> None:
-        books = self.books
-        for reply in books.settled:
+        state = self.state
+        for reply in state.settled:
             if reply.outcome == "unfinished":
                 reply.outcome = "late"
         self._write_settled()
-        books.round, books.fruitless = books.round + 1, 0
+        state.round, state.failed_attempts = state.round + 1, 0
 
     def close_run(self) -> None:
         """Enter every job that the end of the run overtook. Those of the open round reached no model."""
-        books = self.books
-        overtaken = [reply for reply in (*books.settled, *books.inbox) if reply.outcome != "late"]
-        books.settled += books.inbox
-        for reply in books.flight.values():
+        state = self.state
+        overtaken = [reply for reply in (*state.settled, *state.inbox) if reply.outcome != "late"]
+        state.settled += state.inbox
+        for reply in state.flight.values():
             self.world.cancel(reply.job)
             if reply.heard is None:
-                books.ledger.stop_waiting(reply, self.world.now, self.rows)
-                books.settled.append(reply)
+                state.ledger.stop_waiting(reply, self.world.now, self.rows)
+                state.settled.append(reply)
                 overtaken.append(reply)
             else:
                 self._discard(reply)
         for reply in overtaken:
             reply.outcome = "dropped" if reply.job.fate == "dropped" else "unfinished"
-        books.flight.clear()
-        books.inbox.clear()
+        state.flight.clear()
+        state.inbox.clear()
         self._write_settled()
 
     def totals(self, quick: bool = False) -> Totals:
         """With `quick`, bytes, energy and money are NaN if many jobs are in flight and no budget needs them."""
-        skip = quick and len(self.books.flight) > FEW_IN_FLIGHT and not self._metered
+        skip = quick and len(self.state.flight) > FEW_IN_FLIGHT and not self._metered
         moved, energy, money = (math.nan,) * 3 if skip else self.world.totals()
-        ledger = self.books.ledger
-        return Totals(self.books.round, self.world.now / NS, ledger.cost, ledger.local_cost, energy, money, moved)
+        ledger = self.state.ledger
+        return Totals(self.state.round, self.world.now / NS, ledger.cost, ledger.local_cost, energy, money, moved)
 
     def remember_totals(self) -> None:
         """Keep this instant for `remembered_totals`, at a cost that does not grow with the jobs in flight."""
-        ledger = self.books.ledger
-        self._remembered = self.books.round, self.world.now / NS, ledger.cost, ledger.local_cost
+        ledger = self.state.ledger
+        self._remembered = self.state.round, self.world.now / NS, ledger.cost, ledger.local_cost
         self.world.remember()
 
     def remembered_totals(self) -> Totals:
@@ -207,10 +275,10 @@ class Exchange:
 
     def check_progress(self, progress: float) -> None:
         """End a run whose rounds spend none of its budget, as it would go on for ever."""
-        books = self.books
-        books.idle_rounds = books.idle_rounds + 1 if self.budgets and progress == books.last_spent else 0
-        books.last_spent = progress
-        if books.idle_rounds >= PATIENCE + self.setting.clients:
+        state = self.state
+        state.idle_rounds = state.idle_rounds + 1 if self.budgets and progress == state.last_spent else 0
+        state.last_spent = progress
+        if state.idle_rounds >= PATIENCE + self.setting.clients:
             raise RunEnded("stalled", f"{PATIENCE:,} rounds in a row spent no {' or '.join(self.budgets)}")
 
     def _check_sizes_known(self, clients: list[int], works: list[Work], rows: list[int]) -> None:
@@ -224,24 +292,10 @@ class Exchange:
 
     def _discard(self, reply: Reply) -> None:
         reply.outcome = "dropped" if reply.job.fate == "dropped" else "late"
-        self.books.settled.append(reply)
+        self.state.settled.append(reply)
 
     def _write_settled(self) -> None:
-        books = self.books
-        books.settled.sort(key=lambda reply: (reply.contact.id, reply.client))
-        books.ledger.write_jobs(books.settled, self.rows)
-        books.settled = []
-
-
-def _sizes(work: Work, payload: float, down: float | None, up: float | None) -> tuple[float, float, bool]:
-    """A job's bytes down and up, and whether it is forward passes alone."""
-    vectors_down, vectors_up = _vectors(work)
-    size_down = payload * (vectors_down if down is None else down)
-    return size_down, payload * (vectors_up if up is None else up), isinstance(work, Loss)
-
-
-def _vectors(work: Work) -> tuple[int, int]:
-    """The model-sized vectors that this work needs sent down, and sends up."""
-    if isinstance(work, Descend):
-        return 1 + (work.shift is not None or work.recentre is not None), 1 + work.gradient_at_start
-    return (len(work.points), len(work.points)) if isinstance(work, Gradient) else (1, 0)
+        state = self.state
+        state.settled.sort(key=lambda reply: (reply.contact.id, reply.client))
+        state.ledger.write_jobs(state.settled, self.rows)
+        state.settled = []

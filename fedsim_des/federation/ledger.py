@@ -1,4 +1,4 @@
-"""The books of one run: the one place where a contact is priced and where rows of the tables are made."""
+"""One run's accounts: the one place where a contact is priced and where rows of the tables are made."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -1,19 +1,27 @@
 """Whom a server contacts, and what it hears back."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.units import NS
-from fedsim_des.core.work import Result, Vector, Work
+from fedsim_des.core.work import Buffers, Result, Vector, Work
 from fedsim_des.world.job import Job
 
 Ids = NDArray[np.int64]
 Strategy = Literal["arbitrary", "random", "delegate"]
 Outcome = Literal["used", "late", "dropped", "unfinished"]
+
+
+@dataclass(frozen=True)
+class Model:
+    """The server's model. In a timing-only run `x` has length zero, so the same arithmetic costs nothing."""
+
+    x: Vector
+    buffers: Buffers = None
 
 
 @dataclass(slots=True)
@@ -56,20 +64,33 @@ class Contact:
 
 
 @dataclass(slots=True, eq=False)
+class Download:
+    """A job as its client decodes it, where there are channels."""
+
+    work: Work
+    buffers: Buffers
+    vectors_up: int
+    """How many of its result's vectors it is to send back."""
+    versions: dict[str, int] = field(default_factory=dict)
+    """The differences that it then has, by the name of their vector."""
+
+
+@dataclass(slots=True, eq=False)
 class Reply:
-    """A job as the server knows it. Its numbers are there once it is used."""
+    """A job as the server knows it. Its numbers are there once it is used. A method only reads it, but for `weight`."""
 
     client: int
     work: Work
     job: Job
     contact: Contact
-    buffers: NDArray[np.float64] | None
+    buffers: Buffers
+    download: Download | None = None
     heard: int | None = None
     """The tick at which the server stopped waiting for it."""
     outcome: Outcome = "unfinished"
     staleness: int | None = None
     weight: float = math.nan
-    """Its factor in the update. The algorithm sets this, for the jobs table."""
+    """Its factor in the update. `Federation.aggregate` sets this, for the jobs table, and so may a method."""
     result: Result | None = None
 
     @property
@@ -80,6 +101,28 @@ class Reply:
     def usable(self) -> bool:
         """Whether it has arrived in time, and has yet to be used."""
         return self.outcome == "unfinished" and self.staleness is not None
+
+    @property
+    def round(self) -> int:
+        """The round in which it was sent, from 1."""
+        return self.contact.round
+
+    @property
+    def steps(self) -> int:
+        """The gradient calls that it was given, or that partial work cut it to."""
+        return self.job.steps
+
+    @property
+    def samples(self) -> int:
+        return self.job.samples
+
+    @property
+    def energy(self) -> float | None:
+        return self.job.energy
+
+    @property
+    def money(self) -> float | None:
+        return self.job.money
 
     @property
     def duration(self) -> float:
@@ -107,12 +150,14 @@ class Reply:
     @property
     def x(self) -> Vector:
         """Where the client's descent ended."""
-        return self._asked("x")
+        update = self.numbers.update
+        return self._asked("x") if update is None else self.work.start + update  # type: ignore[union-attr]
 
     @property
     def update(self) -> Vector:
         """How far the client's descent moved."""
-        return self.x - self.work.start  # type: ignore[union-attr]
+        update = self.numbers.update
+        return self._asked("x") - self.work.start if update is None else update  # type: ignore[union-attr]
 
     @property
     def gradients(self) -> tuple[Vector, ...]:

@@ -26,7 +26,7 @@ class Compute(Request[Task, Result]):
 
 
 @dataclass
-class Score(Request[tuple[Instance, Vector, Any], dict[str, float]]):
+class Score(Request[tuple[Instance, Vector, Any], dict[str, Any]]):
     """Metrics of some models."""
 
     metrics: tuple[str, ...]

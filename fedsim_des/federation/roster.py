@@ -1,5 +1,8 @@
 """Who can be contacted now, at a cost that follows the cohort rather than the fleet."""
 
+from collections import deque
+from itertools import islice
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +14,7 @@ class Roster:
     """A client is available if it holds data, is online, and has no job that is running or has yet to be received."""
 
     def __init__(self, world: World, shares: NDArray[np.float64]) -> None:
-        self.world = world
+        self.world, self.always_online = world, world.always_online
         self.holds_data = shares > 0
         self.members = np.flatnonzero(self.holds_data)
         self.awaited = np.zeros(len(shares), bool)
@@ -51,6 +54,19 @@ class Roster:
         if replacement and len(available):
             return available[rng.integers(len(available), size=count)]
         return rng.permutation(available)[:count]
+
+    def take_available(self, queue: deque[int], most: int) -> list[int]:
+        """Take up to `most` available clients off a queue. Those passed over go to its end."""
+        clients: list[int] = []
+        skipped: list[int] = []
+        while queue and len(clients) < most:
+            # The longer the search has been, the further it looks ahead at once.
+            ahead = np.fromiter(islice(queue, most + len(skipped)), np.int64)
+            for free in self.is_available(ahead).tolist():
+                if len(clients) < most:
+                    (clients if free else skipped).append(queue.popleft())
+        queue += skipped
+        return clients
 
     def next_online(self, clients: Ids | None = None) -> int | None:
         """The tick at which the next of these clients, or of all, comes online; None if none ever does."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fedsim_des.core.layout import Layout
 from fedsim_des.federation.budget import Costs, Stop
 from fedsim_des.world.fleet import Server
 
@@ -14,11 +15,7 @@ class Setting:
     server: Server
     payload: float
     """The bytes of one model-sized vector on the wire."""
-    parameters: int
-    """The length of a vector, also in a timing-only run."""
-    parameter_bytes: int
-    model_bytes: int
-    """The model's own size: its trainable parameters and its buffers."""
+    layout: Layout
     has_power: bool
     has_price: bool
     timed_clients: int

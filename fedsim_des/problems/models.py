@@ -36,16 +36,18 @@ class Model(Component, family="model"):
 
         return nn.Sequential(*(getattr(nn, name)(*arguments) for name, *arguments in self.layers(input_shape, outputs)))
 
-    def parameters(self, input_shape: Shape, outputs: int) -> int:
-        count = 0
-        for name, *arguments in self.layers(input_shape, outputs):
+    def parameters(self, input_shape: Shape, outputs: int) -> dict[str, Shape]:
+        """Each tensor's shape under its name in the module, found without importing torch."""
+        shapes: dict[str, Shape] = {}
+        for index, (name, *arguments) in enumerate(self.layers(input_shape, outputs)):
+            prefix = "" if self.flat_input else f"{index}."
             if name == "Linear":
                 inputs, units, *bias = arguments
-                count += units * (inputs + all(bias))
+                shapes |= {f"{prefix}weight": (units, inputs)} | ({f"{prefix}bias": (units,)} if all(bias) else {})
             elif name == "Conv2d":
                 channels, filters, side = arguments[:3]
-                count += filters * (channels * side**2 + 1)
-        return count
+                shapes |= {f"{prefix}weight": (filters, channels, side, side), f"{prefix}bias": (filters,)}
+        return shapes
 
     @classmethod
     def adopt(cls, code: Any, options: dict[str, Any]) -> "Any":

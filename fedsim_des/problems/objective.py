@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.layout import Layout
 from fedsim_des.core.options import Component, Options, UserCode
 from fedsim_des.problems.criterion import Criterion, Score, check_broadcast, ignore_index, per_sample
 from fedsim_des.problems.instance import Instance
@@ -107,19 +108,16 @@ class Objective(Options):
         first, *rest = (f"{split}_{score}" for split in splits for score in scores)
         return [first, "objective", "grad_norm", *rest]
 
-    def sizes(self, instance: Instance) -> tuple[int, int, int]:
-        """The number of trainable parameters, the number of values in buffers, and the bytes of both."""
+    def layout(self, instance: Instance) -> Layout:
         width = np.dtype(self.dtype).itemsize
         if instance.task == "quadratic":
-            count = instance.input_shape[-1]
-        elif isinstance(self.model, UserModel):
-            module = self.module(instance)
-            count = sum(parameter.numel() for parameter in trainable(module).values())
-            buffers = travelling_buffers(module).values()
-            return count, sum(b.numel() for b in buffers), count * width + sum(b.nbytes for b in buffers)
-        else:
-            count = self.model.parameters(instance.input_shape, instance.outputs)
-        return count, 0, count * width
+            return Layout({"weight": instance.input_shape[-1:]}, width)
+        if not isinstance(self.model, UserModel):
+            return Layout(self.model.parameters(instance.input_shape, instance.outputs), width)
+        module = self.module(instance)
+        buffers = travelling_buffers(module)
+        shapes = [{name: tuple(each.shape) for name, each in own.items()} for own in (trainable(module), buffers)]
+        return Layout(shapes[0], width, shapes[1], sum(each.nbytes for each in buffers.values()))
 
     def module(self, instance: Instance, seed: int = 0) -> "nn.Module":
         """A fresh module, as this seed initialises it."""

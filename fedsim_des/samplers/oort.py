@@ -11,7 +11,7 @@ from fedsim_des.core.options import Count, Probability
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Ids, Reply
 from fedsim_des.samplers.draws import Floats, successive
-from fedsim_des.samplers.estimates import job_sizes
+from fedsim_des.samplers.record import ClientRecord
 from fedsim_des.samplers.sampler import Sampler
 
 EXPLORED_AMONG = 5
@@ -23,10 +23,8 @@ _TINY = 1e-12
 @dataclass
 class OortMemory:
     rows: Ids
-    utility: Floats
-    """For an unexplored client, the samples that it would train on."""
-    duration: Floats
-    """NaN where it is not known."""
+    record: ClientRecord
+    """Of `seconds`, and of `utility`: for an unexplored client, the samples that it would train on."""
     heard: Ids
     """The round of each client's last news; 0 if it is unexplored."""
     percentile: float
@@ -42,6 +40,10 @@ class OortMemory:
     gained: float = 0.0
     gained_before: float = 0.0
     """The exploited clients' mean utility, summed over the rounds of this window of the pacer and of the one before."""
+
+    @property
+    def utility(self) -> Floats:
+        return self.record["utility"].values
 
 
 class Oort(Sampler, kind="oort"):
@@ -80,7 +82,7 @@ class Oort(Sampler, kind="oort"):
 
     def init(self, fed: Federation) -> OortMemory:
         clients, rows = fed.clients, fed.samples
-        return OortMemory(rows, np.zeros(clients), np.full(clients, np.nan), np.zeros(clients, int), self.percentile)
+        return OortMemory(rows, ClientRecord(clients), np.zeros(clients, int), self.percentile)
 
     def select(self, memory: OortMemory, fed: Federation, count: int) -> Ids:
         rng, available = fed.rng("sampling"), fed.available()
@@ -103,37 +105,39 @@ class Oort(Sampler, kind="oort"):
 
     def scores(self, memory: OortMemory, available: Ids, round: int) -> Floats:
         """The available clients' scores. Those of explored and of unexplored clients are on different scales."""
-        utility, duration, heard = memory.utility[available], memory.duration[available], memory.heard[available]
+        seconds, heard = memory.record.seconds, memory.heard[available]
+        utility, duration = memory.utility[available], seconds.values[available]
         positive = utility[utility > 0] if utility.any() else utility
         least = 0.999 * positive.min()
         scaled = (np.minimum(utility, _ranked(positive, self.clip)) - least) / max(positive.max() - least, 1e-4)
         scores = np.where(heard, abs(scaled + np.sqrt(0.1 * math.log(round) / np.maximum(heard, 1))), utility)
-        known = memory.duration[~np.isnan(memory.duration)]
+        known = seconds.values[seconds.weights > 0]
         preferred = _ranked(known, memory.percentile / 100) if memory.percentile < 100 and len(known) else np.inf
         slowness = np.divide(preferred, duration, out=np.ones(len(available)), where=duration > preferred)
         return np.maximum(scores * slowness**self.penalty, _TINY)
 
     def observe(self, memory: OortMemory, reply: Reply) -> None:
         memory.example = memory.example or reply
-        utility = min(reply.job.samples, memory.rows[reply.client]) * math.sqrt(reply.squared_loss)
+        utility = min(reply.samples, memory.rows[reply.client]) * math.sqrt(reply.squared_loss)
         if math.isfinite(utility):
-            memory.utility[reply.client], memory.duration[reply.client] = utility, reply.duration
-            memory.heard[reply.client] = reply.contact.round + (reply.staleness or 0)
+            memory.utility[reply.client] = utility
+            memory.record.seconds.move(reply.client, reply.duration)
+            memory.heard[reply.client] = reply.round + (reply.staleness or 0)
             memory.fresh.append(reply.client)
 
     def missed(self, memory: OortMemory, reply: Reply) -> None:
         """A late client counts as explored, and as at least as slow as the server's wait."""
         memory.example = memory.example or reply
         if reply.outcome == "late":
-            memory.duration[reply.client] = np.fmax(memory.duration[reply.client], reply.duration)
+            memory.record.seconds.keep_largest(reply.client, reply.duration)
             memory.late.append(reply.client)
 
     def _brief(self, memory: OortMemory, fed: Federation, example: Reply) -> None:
         """Fill in what FedScale's server knows of a client before it has replied."""
-        sizes, unheard = job_sizes(fed, example), (memory.heard == 0) & (fed.shares > 0)
-        memory.utility[unheard], memory.briefed = np.minimum(memory.rows, sizes[1])[unheard], True
+        (_, samples), unheard = fed.oracle.job_sizes(example), (memory.heard == 0) & (fed.shares > 0)
+        memory.utility[unheard], memory.briefed = np.minimum(memory.rows, samples)[unheard], True
         if self.times == "oracle":
-            memory.duration[unheard] = np.fmax(memory.duration, fed.oracle.nominal_times(*sizes))[unheard]
+            memory.record.ask_oracle(fed, "seconds", example, unheard)
 
     def _exploit(self, rng: np.random.Generator, scores: Floats, count: int) -> Ids:
         if not count:

@@ -53,7 +53,7 @@ class PowerOfChoice(Sampler, kind="power_of_choice"):
             polled = available[successive(rng, fed.shares[available], max(self.candidates or 2 * count, count))]
             replies = await poll(fed, Selection(polled), self.batch_size, self.deadline)
             if not replies:
-                fed.exchange.count_fruitless("no candidate answers the poll in time")
+                fed.count_failed_attempt("no candidate answers the poll in time")
             # Ties, as at a zero model, are broken at random.
             ranks = np.lexsort((rng.random(len(replies)), -np.array([reply.loss for reply in replies])))
             ranked = np.array([reply.client for reply in replies], np.int64)[ranks]

@@ -54,6 +54,10 @@ class Sampler(Component, family="sampler"):
     def check_rounds(self, cohort: int | None) -> None:
         """Raise `InputError` if it cannot serve rounds of `cohort` draws or, given None, an asynchronous method."""
 
+    def around(self, method: Any) -> Any:
+        """What a run steps in place of the method: the method itself, unless this sampler has to train before it."""
+        return method
+
     async def choose(self, memory: Any, fed: Federation, count: int) -> Selection:
         """`select`, checked. It is empty if nobody is available."""
         if not fed.any_available():
@@ -78,6 +82,6 @@ class Sampler(Component, family="sampler"):
     async def choose_or_wait(self, memory: Any, fed: Federation, count: int) -> Selection:
         """`choose`, after waiting until it finds someone."""
         while not len((selection := await self.choose(memory, fed, count)).clients):
-            fed.exchange.count_fruitless("the sampler chooses nobody")
+            fed.count_failed_attempt("the sampler chooses nobody")
             fed.wait()
         return selection

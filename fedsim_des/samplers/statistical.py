@@ -8,7 +8,7 @@ from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply, Selection
 from fedsim_des.samplers import optimal
 from fedsim_des.samplers.draws import Distribution, Floats
-from fedsim_des.samplers.estimates import Estimate
+from fedsim_des.samplers.record import ClientRecord
 from fedsim_des.samplers.sampler import Sampler
 
 Columns = dict[str, Floats | float]
@@ -20,10 +20,8 @@ RECORD_GROWTH, RECORDED_CLIENTS = 1.2, 10_000
 class Knowledge:
     """What the server has learnt, and the q that it draws from."""
 
-    norms: Estimate
-    times: Estimate
-    amounts: dict[str, Estimate] = field(default_factory=dict)
-    """A job's energy and money, where they are limited."""
+    record: ClientRecord
+    """Of `seconds` and `grad_norm`, and of `energy` and `money` where they are limited."""
     distribution: Distribution | None = None
     piloting: bool = False
     """While this holds, `distribution` is a pilot's."""
@@ -53,7 +51,7 @@ class Statistical(Sampler, kind="statistical"):
     """Draw independently. Otherwise, systematic sampling gives distinct clients with known inclusion probabilities."""
 
     def init(self, fed: Federation) -> Knowledge:
-        return Knowledge(Estimate.blank(fed.clients), Estimate.blank(fed.clients))
+        return Knowledge(ClientRecord(fed.clients))
 
     def select(self, memory: Knowledge, fed: Federation, count: int) -> Selection:
         due = memory.changed and memory.heard - memory.solved_at > min(memory.solved_at, self.patience(fed))
@@ -75,11 +73,11 @@ class Statistical(Sampler, kind="statistical"):
 
     def solve(self, memory: Knowledge, fed: Federation, count: int) -> Columns:
         """q, and what it came from, as columns of the `sampling` table."""
-        norms = memory.norms.filled()
+        norms = memory.record["grad_norm"].filled()
         q = optimal.closed_form(fed.shares * norms)
-        return {"q": q, "job_time": memory.times.filled(), "grad_norm": norms}
+        return {"q": q, "job_time": memory.record.seconds.filled(), "grad_norm": norms}
 
     def observe(self, memory: Knowledge, reply: Reply) -> None:
-        memory.norms.keep_largest(reply.client, reply.grad_norm)
-        memory.times.average(reply.client, reply.duration)
+        memory.record["grad_norm"].keep_largest(reply.client, reply.grad_norm)
+        memory.record.seconds.average(reply.client, reply.duration)
         memory.heard, memory.changed = memory.heard + 1, True

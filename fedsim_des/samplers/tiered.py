@@ -9,7 +9,7 @@ from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Ids, Reply, Selection
 from fedsim_des.samplers import optimal
 from fedsim_des.samplers.draws import Floats
-from fedsim_des.samplers.estimates import Estimate
+from fedsim_des.samplers.record import ClientRecord
 from fedsim_des.samplers.sampler import Sampler
 
 TIERS = (1, 2, 3, 4, 6, 8)
@@ -21,11 +21,10 @@ EVEN = 0.1
 
 
 @dataclass
-class Ladder:
+class TieredMemory:
     """What the server has learnt, and the clients from fastest to slowest with their q."""
 
-    norms: Estimate
-    times: Estimate
+    record: ClientRecord
     clients: Ids
     q: Floats
     tiers: int = 1
@@ -47,11 +46,11 @@ class Tiered(Sampler, kind="tiered"):
     tiers: int | None = Field(None, ge=1, le=1000)
     """How many tiers. By default, the number up to 8 that minimises the bound on the time to a target."""
 
-    def init(self, fed: Federation) -> Ladder:
+    def init(self, fed: Federation) -> TieredMemory:
         clients = np.flatnonzero(fed.shares)
-        return Ladder(Estimate.blank(fed.clients), Estimate.blank(fed.clients), clients, fed.shares[clients])
+        return TieredMemory(ClientRecord(fed.clients), clients, fed.shares[clients])
 
-    def select(self, memory: Ladder, fed: Federation, count: int) -> Selection:
+    def select(self, memory: TieredMemory, fed: Federation, count: int) -> Selection:
         # Sorting takes time in proportion to the fleet, so a large fleet waits for more news.
         if memory.heard - memory.sorted_at > min(memory.sorted_at, fed.clients // 20):
             self._sort(memory, fed, count)
@@ -63,27 +62,25 @@ class Tiered(Sampler, kind="tiered"):
         listed = draw(q, count, memory.tiers, int(rng.integers(memory.tiers)), rng.random())
         return Selection(clients[listed], count * q[listed] / q.sum())
 
-    def observe(self, memory: Ladder, reply: Reply) -> None:
-        memory.norms.average(reply.client, reply.grad_norm)
-        memory.times.average(reply.client, reply.duration)
+    def observe(self, memory: TieredMemory, reply: Reply) -> None:
+        memory.record["grad_norm"].average(reply.client, reply.grad_norm)
+        memory.record.seconds.average(reply.client, reply.duration)
         memory.heard += 1
 
-    def missed(self, memory: Ladder, reply: Reply) -> None:
-        """The wait for a job that never came is only a lower bound on its time, so it can only raise the estimate."""
-        if reply.duration > memory.times.values[reply.client]:
-            memory.times.average(reply.client, reply.duration)
+    def missed(self, memory: TieredMemory, reply: Reply) -> None:
+        if memory.record.outwaited(reply):
+            memory.record.seconds.average(reply.client, reply.duration)
             memory.heard += 1
 
-    def _sort(self, memory: Ladder, fed: Federation, count: int) -> None:
-        norms, times = memory.norms.filled(), memory.times.filled()
+    def _sort(self, memory: TieredMemory, fed: Federation, count: int) -> None:
+        norms, times = memory.record["grad_norm"].filled(), memory.record.seconds.filled()
         clients = memory.clients = memory.clients[np.argsort(times[memory.clients], kind="stable")]
         importance = (fed.shares * (norms + EVEN * (fed.shares @ norms)))[clients]
         # A client far faster than the rest would take all draws, and leave the others enormous weights.
         times = np.maximum(times[clients], 0.1 * (fed.shares @ times))
         q = memory.q = optimal.closed_form(importance, times)
         memory.tiers = self.tiers or min(TIERS, key=lambda tiers: bound(q, times, importance, count, tiers))
-        for estimate in (memory.norms, memory.times):
-            estimate.forget((memory.heard - memory.sorted_at) / len(clients) / 2)
+        memory.record.forget((memory.heard - memory.sorted_at) / len(clients) / 2)
         memory.sorted_at = memory.heard
 
 

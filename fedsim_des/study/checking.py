@@ -25,7 +25,7 @@ def overview(study: Study) -> list[str]:
         lines.append(f"Tuning: {_count(trials, 'setting')} x {_count(seeds, 'seed')} = {trials * seeds:,} more runs")
     if instance := setup.instance(seed):
         lines += describe(instance)
-        lines.append(f"Model: {setting.parameters:,} parameters, {setting.payload:,.0f} bytes on the wire")
+        lines.append(f"Model: {setting.layout.size:,} parameters, {setting.payload:,.0f} bytes on the wire")
     lines += _step_times(study, setup, seed)
     lines += _availability(study, setup, seed)
     lines.append(f"Memory: about {study.worker_bytes / 2**30:.1f} GiB for each worker")

@@ -8,8 +8,8 @@ import numpy as np
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.options import own_components
 from fedsim_des.engine.arrays import has_room
-from fedsim_des.federation.federation import Model
 from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.records import Model
 from fedsim_des.federation.requests import Request, Score
 from fedsim_des.study.run import Run
 from fedsim_des.study.setup import Setup
@@ -30,7 +30,7 @@ class Driver:
         if setup.scenario.problem and instance and not setup.setting.timing_only:
             from fedsim_des.engine import engine
 
-            held = len(seeds) * method.vectors_held(setup.setting) * setup.setting.model_bytes
+            held = len(seeds) * method.vectors_held(setup.setting) * setup.setting.layout.bytes
             # Users' code is promised NumPy's own arrays.
             resident = not own_components(method) and has_room(device, held)
             self.engine = engine.Engine(setup.scenario.problem, instance, device, threads, resident=resident)

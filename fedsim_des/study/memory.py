@@ -59,8 +59,8 @@ class Footprint:
         if needed > (total := psutil.virtual_memory().total):
             vector_bytes, advice = max(arm.state_bytes for arm in arms), "use fewer rows or features in `problem.data`"
             if vector_bytes > search.setup.data_bytes:
-                vectors = vector_bytes // (setting.parameters * setting.parameter_bytes)
-                advice = f"it holds {vectors:,} vectors of {setting.parameters:,} parameters: "
+                vectors = vector_bytes // (setting.layout.size * setting.layout.value_bytes)
+                advice = f"it holds {vectors:,} vectors of {setting.layout.size:,} parameters: "
                 advice += "lower `cohort` or `clients`, or choose a smaller `problem.model`"
             sizes = f"needs about {needed / 2**30:,.1f} GiB, and this machine has {total / 2**30:.1f}"
             raise InputError(f"{sizes}; {advice}")

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedsim_des.core.tables import COLUMNS
-from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.simulation import Simulation
 from fedsim_des.study.plan import Arm, Plan
 
 PACK_FROM = 10_000
@@ -49,17 +49,17 @@ class Packer:
         self.rows.extra.clear()
 
 
-def encode_clients(federations: list[Federation], arm: Arm, plan: Plan) -> bytes:
+def encode_clients(simulations: list[Simulation], arm: Arm, plan: Plan) -> bytes:
     tables = []
-    for fed in federations:
-        drawn = fed.oracle.columns()
-        samples = fed.samples if fed.instance else None
-        columns: dict[str, Any] = {"client": np.arange(fed.clients), "samples": samples, "share": fed.shares, **drawn}
-        if fed.instance and fed.instance.client_names:
-            columns["name"] = list(map(str, fed.instance.client_names))
+    for run in simulations:
+        drawn, clients = run.fleet.columns(), run.setting.clients
+        samples = run.samples if run.instance else None
+        columns: dict[str, Any] = {"client": np.arange(clients), "samples": samples, "share": run.shares, **drawn}
+        if run.instance and run.instance.client_names:
+            columns["name"] = list(map(str, run.instance.client_names))
         types = _types("clients", plan)
-        arrays = {name: _column(columns.get(name), kind, fed.clients) for name, kind in types.items()}
-        tables.append(pa.table(arrays | {"seed": np.full(fed.clients, fed.seed)}))
+        arrays = {name: _column(columns.get(name), kind, clients) for name, kind in types.items()}
+        tables.append(pa.table(arrays | {"seed": np.full(clients, run.seed)}))
     return encode(pa.concat_tables(tables), arm.setup.values)
 
 

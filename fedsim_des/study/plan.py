@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fedsim_des.algorithms.algorithm import Algorithm
+from fedsim_des.algorithms.algorithm import Algorithm, ever_contacted
 from fedsim_des.core.tables import point_id
 from fedsim_des.study.setup import Setup
 
@@ -39,8 +39,14 @@ class Arm:
     def state_bytes(self) -> int:
         """An estimate of the model-sized vectors that one run holds."""
         setting = self.setup.setting
-        vectors = 0 if setting.timing_only else self.method.vectors_held(setting) + 8
-        return vectors * setting.parameters * setting.parameter_bytes
+        vectors = 0 if setting.timing_only else self.method.vectors_held(setting) + self._in_channels + 8
+        return vectors * setting.layout.size * setting.layout.value_bytes
+
+    @property
+    def _in_channels(self) -> int:
+        """The vectors that clients keep for their channels. A round reaches no more of them than it holds vectors."""
+        setting, kept = self.setup.setting, sum(each.vectors_kept() for each in self.method.seams().up.values())
+        return kept * ever_contacted(self.method.vectors_held(setting) or setting.clients, setting)
 
     @property
     def run_bytes(self) -> int:

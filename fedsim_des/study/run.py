@@ -8,12 +8,12 @@ import numpy as np
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import own_components
-from fedsim_des.core.units import NS
 from fedsim_des.core.usercode import reseed_globals
 from fedsim_des.federation.budget import Totals
-from fedsim_des.federation.federation import Federation, Model
+from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.ledger import Rows
-from fedsim_des.federation.records import RunEnded
+from fedsim_des.federation.records import Model, RunEnded
+from fedsim_des.federation.simulation import Simulation
 from fedsim_des.problems.instance import Instance
 from fedsim_des.study.scoring import Scorer
 from fedsim_des.study.setup import Setup
@@ -25,8 +25,8 @@ class Run:
         self, setup: Setup, method: Algorithm, seed: int, fleet: Fleet, data: Instance | None, model: Model, rows: Rows
     ) -> None:
         self.method, self.seed = method.as_run(), seed
-        self.fed = Federation(setup.setting, fleet, data, model, seed, rows)
-        self.scorer = Scorer(setup, self.fed)
+        self.simulation = Simulation(setup.setting, method.seams(), fleet, data, model, seed, rows)
+        self.fed, self.scorer = Federation(self.simulation), Scorer(setup, self.simulation)
         self.runs_own_code = bool(own_components(method))
         self.started = False
         self.state: Any = None
@@ -49,20 +49,19 @@ class Run:
             self._finish(RunEnded("error", traceback.format_exc()))
 
     def snapshot(self) -> tuple[Any, ...]:
-        return self.started, self.state, self.progress, self.row, self.scorer.scores, self.fed.snapshot()
+        return self.started, self.state, self.progress, self.row, self.scorer.scores, self.simulation.snapshot()
 
     def restore(self, snapshot: tuple[Any, ...]) -> None:
-        self.started, self.state, self.progress, self.row, self.scorer.scores, federation = snapshot
-        self.fed.restore(federation)
-        self.fed.exchange.remember_totals()
+        self.started, self.state, self.progress, self.row, self.scorer.scores, simulation = snapshot
+        self.simulation.restore(simulation)
 
     async def _start(self) -> None:
         self.started = True
-        await self.scorer.observe(self.fed.exchange.totals(), self.fed.model, progress=0.0)
+        await self.scorer.observe(self.simulation.totals(), self.fed.model, progress=0.0)
         self.state = await self.method.init(self.fed)
 
     async def _step(self) -> None:
-        fed, exchange = self.fed, self.fed.exchange
+        fed, simulation = self.fed, self.simulation
         self.state = await self.method.step(self.state, fed)
         if (x := getattr(self.state, "x", None)) is None:
             raise TypeError(f"step must return the next state, with the model as its `x`; it gave {self.state!r:.80}")
@@ -75,13 +74,11 @@ class Run:
                 raise RunEnded(
                     "diverged", f"the model overflowed in round {fed.round + 1}; try a smaller learning rate"
                 )
-        fed.close_round(x)
-        totals = exchange.totals(quick=True)
-        self.progress = exchange.progress(totals)
+        simulation.close_round(x)
+        totals = simulation.totals(quick=True)
+        self.progress = simulation.progress(totals)
         await self.scorer.observe(totals, fed.model, self.progress)
-        # Replies that arrived just as the time ran out still count.
-        exchange.check_budgets(totals, ignore="time" if fed.news_waiting else "")
-        exchange.check_progress(self.progress)
+        simulation.check_end(totals, self.progress)
 
     async def _score_last(self, ending: RunEnded) -> RunEnded:
         try:
@@ -91,11 +88,8 @@ class Run:
         return ending
 
     def _finish(self, ending: RunEnded) -> None:
-        exchange, reached = self.fed.exchange, self.scorer.scores.reached
-        exchange.close_run()
-        totals = exchange.totals()
+        reached, (totals, concurrency) = self.scorer.scores.reached, self.simulation.close()
         status = "target" if reached and ending.status == "budget" else ending.status
-        concurrency = exchange.books.ledger.busy_ticks / NS / totals.time if totals.time else None
         to_target = reached or (None,) * len(Totals._fields)
         self.row = (self.seed, status, ending.reason, *totals, *to_target, concurrency)
         self.state, self.progress = None, 1.0

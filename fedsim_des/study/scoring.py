@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedsim_des.federation.budget import Totals
-from fedsim_des.federation.federation import Federation, Model
-from fedsim_des.federation.records import RunEnded
+from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.requests import Score
+from fedsim_des.federation.simulation import Simulation
 from fedsim_des.study.grid import Geometric, Position, Regular
 from fedsim_des.study.screen import Sample, Screen
 from fedsim_des.study.secants import SECANTS, Stepped, secants
@@ -37,21 +37,28 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, setup: Setup, fed: Federation) -> None:
-        self.exchange = fed.exchange
-        self.instance, self.seed, self.rows, self.metrics = fed.instance, fed.seed, fed.exchange.rows, setup.metrics
+    def __init__(self, setup: Setup, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.instance, self.seed, self.rows, self.metrics = (
+            simulation.instance,
+            simulation.seed,
+            simulation.rows,
+            setup.metrics,
+        )
         self.needs_step = any(name in SECANTS for name in self.metrics)
         every, self.stop = setup.scenario.evaluate.every, setup.scenario.stop
         scored = self.instance if self.metrics else None
-        self.grid = Regular(every) if every else Geometric.of(scored, setup.setting.parameters, not self.stop.at_target)
+        self.grid = (
+            Regular(every) if every else Geometric.of(scored, setup.setting.layout.size, not self.stop.at_target)
+        )
         self.target = setup.scenario.target if self.metrics else None
         self.screen = Screen.of(self.target, scored, self.seed) if self.target and scored else None
-        self.scores = Scores(fed.model, Position(fed.exchange.totals(), 0.0, 0))
+        self.scores = Scores(simulation.model, Position(simulation.totals(), 0.0, 0))
 
     async def observe(self, totals: Totals, model: Model, progress: float) -> None:
         """Take the model that a round has made, or the first."""
         scores, grid = self.scores, self.grid
-        position = Position(totals, progress, self.exchange.books.ledger.samples_used)
+        position = Position(totals, progress, self.simulation.samples_used)
         due = scores.last_row is None or grid.due(scores.last_row, position)
         try:
             if due and scores.last_row and isinstance(grid, Geometric):
@@ -62,7 +69,7 @@ class Scorer:
             if self.needs_step and totals.rounds:
                 model = Stepped(model.x, model.buffers, before=scores.model.x)
             scores.model, scores.position, scores.values = model, position, {}
-            self.exchange.remember_totals()
+            self.simulation.remember_totals()
         if due:
             await self.write_row()
         if self.target and not scores.reached:
@@ -84,7 +91,7 @@ class Scorer:
     def _totals(self) -> Totals:
         """The latest model's. Summing over many jobs in flight is put off until it is needed."""
         totals = self.scores.position.totals
-        return self.exchange.remembered_totals() if math.isnan(totals.bytes) else totals
+        return self.simulation.remembered_totals() if math.isnan(totals.bytes) else totals
 
     async def _evaluate(self, metrics: tuple[str, ...]) -> dict[str, float]:
         """These metrics of the latest model, on every row."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fedsim_des.core.streams import stream
 from fedsim_des.core.target import Target
 from fedsim_des.engine.task import BY_ROW
-from fedsim_des.federation.federation import Model
+from fedsim_des.federation.records import Model
 from fedsim_des.federation.requests import Score
 from fedsim_des.problems.instance import Instance, Split
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim_des.core.work import Gradient, Vector
 from fedsim_des.engine.task import Task
-from fedsim_des.federation.federation import Model
+from fedsim_des.federation.records import Model
 from fedsim_des.federation.requests import Compute
 from fedsim_des.problems.instance import Instance
 

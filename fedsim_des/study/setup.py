@@ -8,10 +8,12 @@ from typing import Any
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import preload
+from fedsim_des.core.layout import Layout
 from fedsim_des.core.operations import Operations
 from fedsim_des.core.options import plain
 from fedsim_des.core.target import should_rise
 from fedsim_des.federation.budget import Costs
+from fedsim_des.federation.pipeline import Pipeline
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.operations import count_operations
@@ -44,7 +46,7 @@ class Setup:
 
     @property
     def light(self) -> bool:
-        return self.setting.timing_only or self.setting.parameters <= LIGHT_MODEL
+        return self.setting.timing_only or self.setting.layout.size <= LIGHT_MODEL
 
     @property
     def data_per_seed(self) -> bool:
@@ -70,6 +72,7 @@ class Setup:
     def check_method(self, method: Algorithm) -> None:
         scenario = self.scenario
         method.check(self.setting)
+        Pipeline(method.seams(), self.setting, seed=0)
         if self.setting.timing_only and method.reads_numbers():
             described = " with sampler ".join(filter(None, itertools.islice(method.describe().values(), 2)))
             raise InputError(f"{described} makes choices that depend on training, so it cannot run timing-only")
@@ -95,14 +98,11 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         instance = None
         if problem is None:
             _check_without_problem(scenario, fleet, timing_only)
-            width, data_bytes = 4, 0
-            parameters = max(1, round((scenario.payload or 4e6) / width))
-            model_bytes = parameters * width
+            layout, data_bytes = Layout({"weight": (max(1, round((scenario.payload or 4e6) / 4)),)}, 4), 0
         else:
             instance = problem.instance(clients, seed)
             problem.check(instance)
-            width, data_bytes = {"float32": 4, "float64": 8}[problem.dtype], instance.nbytes
-            parameters, _, model_bytes = problem.sizes(instance)
+            layout, data_bytes = problem.layout(instance), instance.nbytes
             known = (*problem.metric_names(instance), *SECANTS)
         metrics = _metrics(scenario, known) if problem else ()
     setting = Setting(
@@ -110,10 +110,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         costs=scenario.costs or Costs(),
         stop=scenario.stop,
         server=scenario.server,
-        payload=float(scenario.payload or model_bytes),
-        parameters=parameters,
-        parameter_bytes=width,
-        model_bytes=model_bytes,
+        payload=float(scenario.payload or layout.bytes),
+        layout=layout,
         has_power=fleet.has_power,
         has_price=fleet.has_price,
         timed_clients=timed_clients,

@@ -82,13 +82,15 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
         done.runs = [run.row for run in driver.runs if run.row]
         done.models = _final_models(driver)
         encoded = cache(origin_files)  # Seeds may share an instance.
-        done.origins = {run.seed: encoded(run.fed.instance) for run in driver.runs if run.seed in group.describes}
+        done.origins = {
+            run.seed: encoded(run.simulation.instance) for run in driver.runs if run.seed in group.describes
+        }
     else:
         done.snapshot = [run.snapshot() for run in driver.runs]
     done.parts = packer.files()
     if shift.snapshot is None and group.describes:
-        federations = [run.fed for run in driver.runs if run.seed in group.describes]
-        done.parts["clients"] = encode_clients(federations, arm, plan)
+        simulations = [run.simulation for run in driver.runs if run.seed in group.describes]
+        done.parts["clients"] = encode_clients(simulations, arm, plan)
     return done
 
 
@@ -129,7 +131,7 @@ def _final_models(driver: Driver) -> dict[int, bytes]:
     if (engine := driver.engine) is None:
         return {}
     return {
-        run.seed: safetensors.numpy.save(engine.state_dict(run.fed.model.x, run.fed.model.buffers))
+        run.seed: safetensors.numpy.save(engine.state_dict(run.simulation.model.x, run.simulation.model.buffers))
         for run in driver.runs
     }
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from ruamel.yaml import YAML
 
-from fedsim_des.algorithms.rounds import Rounds
-from fedsim_des.algorithms.weights import planned_weights
 from fedsim_des.core.errors import InputError, collected_notes
 from fedsim_des.core.options import own_components, plain
 from fedsim_des.core.usercode import seeded_globals
-from fedsim_des.federation.federation import Federation, Model
+from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.ledger import Rows
-from fedsim_des.federation.records import RunEnded
+from fedsim_des.federation.records import Model, RunEnded
+from fedsim_des.federation.simulation import Simulation
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
 from fedsim_des.study.memory import Footprint
@@ -39,7 +38,7 @@ class Study:
             for search in searches(point, replace(setup, notes=(*setup.notes, *notes))):
                 with point.origin.located("methods", search.name):
                     most = max(most, footprint.worker_bytes(search, device))
-                    _try_sampler(search)
+                    _try_out(search)
                 found.append(search)
         _check_sweep_matters(points, found)
         return cls(points, found, most)
@@ -77,20 +76,19 @@ def _check_sweep_matters(points: list[Point], found: list[Search]) -> None:
                 raise InputError(f"{cause}: does every method set this key itself, or tune it?")
 
 
-def _try_sampler(search: Search) -> None:
-    """Only a draw shows whether the user's sampler gives the expected counts that `unbiased` needs."""
+def _try_out(search: Search) -> None:
     method, setup, seed = search.candidates[0][1], search.setup, search.setup.scenario.seeds[0]
-    if not (isinstance(method, Rounds) and method.rule == "unbiased" and own_components(method.sampler)):
+    if not own_components(method):
         return
-    model = Model(np.zeros(setup.setting.parameters))
-    fed = Federation(setup.setting, setup.fleet(seed), setup.instance(seed), model, seed, Rows())
+    world = setup.fleet(seed), setup.instance(seed), Model(np.zeros(setup.setting.layout.size))
+    fed = Federation(Simulation(setup.setting, method.seams(), *world, seed, Rows()))
     try:
         with seeded_globals(seed, "trial draw"):
-            method.sampler.choose_or_wait(method.sampler.init(fed), fed, method.cohort or fed.clients).send(None)
-    except StopIteration as drawn:
-        planned_weights(drawn.value, fed, "unbiased")
+            method.try_out(fed)
+    except InputError:
+        raise
     except (Exception, RunEnded):
-        return  # A sampler that fails is left to its run, which reports the traceback.
+        return  # Code that fails is left to its run, which reports the traceback.
 
 
 def _yaml(data: dict[str, Any]) -> str:

@@ -23,6 +23,8 @@ class Job:
     """For partial work: the client does only the whole steps that it expects to deliver by then, and at least one."""
     forward: bool = False
     """Whether its steps are forward passes alone."""
+    handling: float = 0.0
+    """The seconds that its messages take on the client. They count as overhead."""
 
     number: int = 0
     """How many jobs this client had before; it keys the job's random draws."""

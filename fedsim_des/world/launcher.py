@@ -19,6 +19,7 @@ from fedsim_des.world.stages import DELAYS, STAGES
 Links = tuple[SharedLink | None, ...]
 """For each stage, the server's link that it uses."""
 _NO_CURVES = (None,) * STAGES
+_OVERHEAD = DELAYS.index("overhead")
 
 
 class _Values:
@@ -81,6 +82,7 @@ class Launcher:
         delays, slowdown = self._delays.of(index, job.number), 1.0
         if (slow := self._stragglers) and uniform(fold(self._straggler_key, job.client), job.number) < slow.probability:
             slowdown = slow.slowdown
+        delays[_OVERHEAD] += job.handling
         work = self._work(
             delays, job.steps, job.samples, job.forward, job.size_down, job.size_up, self._payload, slowdown
         )

@@ -25,11 +25,11 @@ class Course:
         setup.check_method(self.method)
         driver = Driver(setup, self.method, (0,))
         (run,) = driver.runs
-        self.data, self.shares, self.iterates = run.fed.instance, run.fed.shares, []
+        self.data, self.shares, self.iterates = run.simulation.instance, run.fed.shares, []
         while not driver.finished:
             self.state = run.state
             driver.advance()
-            self.iterates.append(run.fed.model.x)
+            self.iterates.append(run.simulation.model.x)
         _, self.status, self.reason, _, self.time, self.cost, *_ = run.row
         assert self.status != "error", self.reason
         self.rows, self.zero = driver.rows, 0 * self.iterates[0]

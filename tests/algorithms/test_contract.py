@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedsim_des as fd
-from fedsim_des.algorithms.schedules import Schedule
+from fedsim_des.algorithms.shared.schedules import Schedule
 from fedsim_des.testing import ContractError, check_algorithm, check_sampler
 
 # 12 clients, 4 to a contact, a cohort of 3.

@@ -71,7 +71,8 @@ OPTIONS = {
     "over_selection": [1.3],
     "late": ["finish"],
     "quorum": [2],
-    "compression": ["top_k", "quantize"],
+    "compression": ["top_k", "quantize", "cast"],
+    "download_compression": [{"kind": "top_k", "fraction": 0.3}, "cast"],
     "start": ["cheap"],
 }
 """A method takes each of these now and then, if it has the key."""

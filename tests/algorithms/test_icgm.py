@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedsim_des.algorithms.estimators import Saga, Svrg
-from fedsim_des.algorithms.polls import Poll, Sample
+from fedsim_des.algorithms.shared.estimators import Saga, Svrg
+from fedsim_des.algorithms.shared.polls import Gradients, Poll
 
 PROX, SMOOTHNESS, BETA = 3, 5, 0.4
 GIVEN = {"algorithm": "icgm", "prox": PROX, "smoothness": SMOOTHNESS, "local_steps": {"kind": "geometric", "mean": 4}}
@@ -111,18 +111,25 @@ def test_unbiased_over_all_cohorts(course, estimator):
     def replies(clients, points):
         return [SimpleNamespace(client=i, gradients=[run.local(i, point) for point in points]) for i in clients]
 
-    async def ask(clients, work, up):
-        return replies(clients, work.points)
+    def combine(vectors, weights, name):
+        return np.array(weights) @ np.array(list(vectors))
+
+    async def ask(clients, work):
+        found = replies(clients, work.points)
+        for reply in found if work.mix else ():
+            reply.gradients = [combine(reply.gradients, work.mix, "")]
+        return found
 
     estimates = []
     for cohort in combinations(range(6), 2):
-        everyone = SimpleNamespace(clients=range(6))
-        fed = SimpleNamespace(shares=run.shares, everyone=lambda e=everyone: e, random=lambda _, c=cohort: c, ask=ask)
+        fed = SimpleNamespace(shares=run.shares, ask=ask, combine=combine, combines_by_sum=True, round=5)
+        fed.everyone, fed.random = lambda: SimpleNamespace(clients=range(6)), lambda _, cohort=cohort: cohort
+        fed.rng = lambda purpose: SimpleNamespace(random=lambda: 1)
         poll = Poll(fed, 2)
-        memory = estimator.start(stale, Sample(replies(range(6), [stale]), run.shares), poll).memory
+        first = estimator.start(stale, Gradients(fed, replies(range(6), [stale]), run.shares), poll)
         with pytest.raises(StopIteration) as answer:
-            poll.random(x, *estimator.anchors(memory)).send(None)
-        estimates.append(estimator.sampled(memory, answer.value.value, poll))
+            estimator.update(first, stale, x, poll, 0).send(None)
+        estimates.append(answer.value.value.g)
     same(np.mean(estimates, axis=0), run.full(x))
     assert np.std(estimates, axis=0).max() > 1e-3
 

@@ -169,7 +169,9 @@ def test_module_matches_a_plain_loop_and_loads_again(kit, name):
     engine = Engine(objective, instance)
     assert type(engine.path).__name__ == path
     result = compare(kit, engine, instance)
-    assert objective.sizes(instance)[:2] == (result.x.size, 0 if result.buffers is None else result.buffers.size)
+    layout = objective.layout(instance)
+    buffers = sum(np.prod(shape, dtype=int) for shape in layout.buffers.values())
+    assert (layout.size, buffers) == (result.x.size, 0 if result.buffers is None else result.buffers.size)
 
     module = objective.module(instance, seed=9).eval()
     module.load_state_dict(load(save(engine.state_dict(result.x, result.buffers))))

@@ -37,7 +37,9 @@ ready = nn.Linear(5, 3)
 )
 def test_sizes_are_the_modules(kit, model, shape, outputs, count):
     objective, instance = Objective(model=model), kit.make_instance(shape, outputs, sizes=(2,))
-    assert objective.sizes(instance) == (count, 0, 4 * count)
+    layout = objective.layout(instance)
+    assert (layout.size, layout.bytes) == (count, 4 * count)
+    assert layout.parameters == {name: each.shape for name, each in objective.module(instance).named_parameters()}
     assert sum(parameter.numel() for parameter in objective.module(instance).parameters()) == count
 
 
@@ -45,7 +47,8 @@ def test_only_trainable_parameters_and_saved_buffers_are_payload(kit):
     module = nn.Sequential(nn.Linear(5, 3).requires_grad_(False), nn.BatchNorm1d(3))
     module.register_buffer("mask", torch.full((4,), -torch.inf))
     module.register_buffer("table", torch.ones(9), persistent=False)
-    assert Objective(model=module).sizes(kit.make_instance()) == (6, 7, 6 * 4 + 6 * 4 + 8)
+    layout = Objective(model=module).layout(kit.make_instance())
+    assert (layout.size, len(layout.buffers), layout.bytes) == (6, 3, 6 * 4 + 6 * 4 + 8)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def test_code_in_a_file_is_written_back_and_survives_pickling(kit, tmp_path, nam
     (tmp_path / "my net.py").write_text(CODE)
     objective = Objective(model={"kind": f"{tmp_path}/my net.py:{name}", **options}, penalty="log_sum")
     assert Objective(**plain(objective)) == objective
-    assert cloudpickle.loads(cloudpickle.dumps(objective)).sizes(kit.make_instance())[0] == count
+    assert cloudpickle.loads(cloudpickle.dumps(objective)).layout(kit.make_instance()).size == count
     with pytest.raises(ValueError, match="unknown option of model"):
         Objective(model={"kind": f"{tmp_path}/my net.py:{name}", "widht": 3})
 

@@ -66,7 +66,7 @@ def case(request, kit):
     options, data = PROBLEMS[request.param]
     objective, rng = Objective(dtype="float64", **options), np.random.default_rng(1)
     instances = [kit.make_instance(**data, seed=seed) for seed in range(2)]
-    size, _, _ = objective.sizes(instances[0])
+    size = objective.layout(instances[0]).size
     jobs = [(instances[0], 0, client) for client in range(5)] + [(instances[1], 1, 0)]
     tasks = [Task(*job, number, work) for job in jobs for number, work in enumerate(all_work(rng, size))]
     return objective, instances, tasks, [kit.plain_result(objective, task) for task in tasks]
@@ -89,7 +89,7 @@ def test_large_clients_match_whether_or_not_their_rows_are_consecutive(kit, mode
     instance = kit.make_instance((3, 200), outputs, sizes=(70, 64, 60))
     if in_order:
         instance.train.rows[:] = 50 + np.arange(194)
-    works = all_work(rng, objective.sizes(instance)[0])
+    works = all_work(rng, objective.layout(instance).size)
     for clients in [(0, 1, 2), (1, 1)]:
         tasks = [Task(instance, 0, client, 0, work) for client in clients for work in works]
         for task, found in zip(tasks, Engine(objective, instance).run(tasks), strict=True):

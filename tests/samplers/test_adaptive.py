@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.samplers import guard, optimal
+from fedsim_des.samplers import optimal
+from fedsim_des.samplers.adaptive import guard
 
 TIMES = np.array([1, 1.5, 2, 3, 1, 4, 2, 6.0])
 PROBLEM = {"data": {"kind": "synthetic", "samples": 800, "features": 8, "classes": 3}}

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fedsim_des.algorithms.attendance import Attendance
-from fedsim_des.algorithms.weights import Weigher
+from fedsim_des.algorithms.shared.attendance import Attendance
+from fedsim_des.algorithms.shared.weights import Weigher
 
 SLOW = {"kind": "exponential", "mean": 1}
 

@@ -58,7 +58,7 @@ def test_every_draw_is_among_fedscales_candidates_with_its_weights(monkeypatch, 
     monkeypatch.setattr(oort, "successive", watched)
     rows, times = rng.integers(20, 100, CLIENTS), rng.lognormal(size=CLIENTS)
     fed = SimpleNamespace(clients=CLIENTS, samples=rows, shares=rows, rng=lambda purpose: rng)
-    fed.oracle, fed.setting = SimpleNamespace(nominal_times=lambda *sizes: times), SimpleNamespace(payload=1)
+    fed.oracle = SimpleNamespace(mean=lambda *_: times, job_sizes=lambda _: (3, 3 * np.minimum(rows, 20)))
     sampler, plain, exploited, percentiles = oort.Oort(cutoff=cutoff), Plain(rows, times, cutoff), [], []
     memory, work = sampler.init(fed), Descend(None, 3, 0.1, 20)
     for fed.round in range(141):
@@ -74,9 +74,8 @@ def test_every_draw_is_among_fedscales_candidates_with_its_weights(monkeypatch, 
         late, *replied = chosen
         for client in chosen:
             loss = rng.uniform(0.9, 1.1) * (10 if fed.round >= 100 else 1)
-            job = SimpleNamespace(client=client, samples=SAMPLES, size_down=1, size_up=1)
-            reply = SimpleNamespace(client=client, job=job, work=work, squared_loss=loss**2, staleness=0)
-            reply.contact, reply.outcome = SimpleNamespace(round=fed.round + 1), "late" if client == late else "used"
+            reply = SimpleNamespace(client=client, samples=SAMPLES, work=work, squared_loss=loss**2, staleness=0)
+            reply.round, reply.outcome = fed.round + 1, "late" if client == late else "used"
             reply.duration = times[client] / (2 if client == late else 1)
             (sampler.missed if client == late else sampler.observe)(memory, reply)
             plain.utility[client], plain.heard[client] = min(rows[client], SAMPLES) * loss, fed.round + 1

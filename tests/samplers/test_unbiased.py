@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedsim_des.algorithms.weights import planned_weights
+from fedsim_des.algorithms.shared.weights import planned_weights
 from fedsim_des.federation.records import Selection
 from fedsim_des.samplers.draws import inclusion_probabilities, systematic
 

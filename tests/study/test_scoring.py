@@ -8,7 +8,7 @@ import torch
 from fedsim_des.core.target import Target
 from fedsim_des.engine.engine import Engine
 from fedsim_des.engine.task import BY_ROW
-from fedsim_des.federation.federation import Model
+from fedsim_des.federation.records import Model
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.study import screen
 from tests.study.support import ROUGH, assert_same_results

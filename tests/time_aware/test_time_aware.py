@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedsim_des.algorithms.absentees import Absentees
-from fedsim_des.algorithms.time_aware import TimeAware
+from fedsim_des.algorithms.time_aware.absentees import Absentees
+from fedsim_des.algorithms.time_aware.method import TimeAware
 from fedsim_des.testing import check_algorithm
 
 TIMING = {"algorithm": "time_aware", "without": ["importance"]}
@@ -122,8 +122,8 @@ def test_corrections_that_outgrow_plain_jobs_cut_the_rate(regression):
     works = []
 
     class Watched(TimeAware):
-        def _assign(self, state, fed, client):
-            works.append(super()._assign(state, fed, client))
+        def _job(self, state, fed, client):
+            works.append(super()._job(state, fed, client))
             return works[-1]
 
     for lr, last in ((0.05, 0.05), (0.15, 0.0972), (0.4, 0.2)):

@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field
 
-from fedsim_des.algorithms.schedules import Schedule
+from fedsim_des.algorithms.shared.schedules import Schedule
 from fedsim_des.core.options import Component
 from fedsim_des.core.work import Decay, Vector
 
@@ -42,6 +42,13 @@ class Momentum(ServerOptimizer, kind="momentum"):
         return moments["first"]
 
 
+class Nesterov(Momentum, kind="nesterov"):
+    """Momentum that looks ahead, as in `torch.optim.SGD(nesterov=True)`: the step is `update + momentum m`."""
+
+    def direction(self, update: Vector, moments: Moments) -> Vector:
+        return update + self.momentum * super().direction(update, moments)
+
+
 class ServerAdam(ServerOptimizer, kind="adam"):
     """FedAdam: `m / (sqrt(v) + eps)`, with v starting at `eps ** 2` and no bias correction."""
 
@@ -56,10 +63,21 @@ class ServerAdam(ServerOptimizer, kind="adam"):
         first = moments["first"] = self.betas[0] * moments.get("first", 0.0) + (1 - self.betas[0]) * update
         second = moments.get("second", self.eps**2)
         second = moments["second"] = second - (1 - self.betas[1]) * self._decrease(second, update**2)
-        return first / (second**0.5 + self.eps)
+        return first / (self._scale(second, moments) ** 0.5 + self.eps)
+
+    def _scale(self, second: Vector, moments: Moments) -> Vector:
+        return second
 
     def _decrease(self, second: Vector | float, squared: Vector) -> Vector:
         return second - squared
+
+
+class AmsGrad(ServerAdam, kind="amsgrad"):
+    """FedAdam, dividing by each entry's largest v so far (Reddi et al. 2018). With `fedbuff`, the update of FADAS."""
+
+    def _scale(self, second: Vector, moments: Moments) -> Vector:
+        moments["largest"] = np.maximum(moments.get("largest", second), second)
+        return moments["largest"]
 
 
 class Yogi(ServerAdam, kind="yogi"):

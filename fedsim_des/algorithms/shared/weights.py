@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedsim_des.algorithms.attendance import Attendance
+from fedsim_des.algorithms.shared.attendance import Attendance
 from fedsim_des.core.errors import InputError
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Selection

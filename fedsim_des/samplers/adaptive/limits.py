@@ -9,6 +9,7 @@ from pydantic import Field
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Options, Probability
 from fedsim_des.core.units import Energy, Positive
+from fedsim_des.federation.oracle import Amount
 from fedsim_des.federation.setting import Setting
 from fedsim_des.samplers import convex, optimal
 from fedsim_des.samplers.draws import Floats
@@ -30,8 +31,9 @@ class Limits(Options):
     """A round's expected money, counted in the same way."""
 
     @property
-    def amounts(self) -> dict[str, float]:
-        return {name: most for name, most in (("energy", self.energy), ("money", self.money)) if most}
+    def amounts(self) -> dict[Amount, float]:
+        limits: dict[Amount, float | None] = {"energy": self.energy, "money": self.money}
+        return {name: most for name, most in limits.items() if most}
 
     def check(self, setting: Setting) -> None:
         clients = setting.clients
@@ -47,7 +49,7 @@ class Limits(Options):
             if key in self.amounts and not known:
                 raise InputError(f"this limit needs `{needs}` in the fleet", ("limits", key))
 
-    def solver(self, per_job: Mapping[str, Floats], draws: int) -> optimal.Solver:
+    def solver(self, per_job: Mapping[Amount, Floats], draws: int) -> optimal.Solver:
         """Solves P3 within the limits. Amounts that no q can keep to are raised by a quarter until one can."""
 
         def solve(times: Floats, importance: Floats, c: float, most_variance: float) -> Floats:

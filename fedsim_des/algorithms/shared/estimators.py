@@ -8,9 +8,8 @@ from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from fedsim_des.algorithms.algorithm import combine
-from fedsim_des.algorithms.polls import Poll, Sample
-from fedsim_des.algorithms.table import Table
+from fedsim_des.algorithms.shared.polls import Gradients, Poll
+from fedsim_des.algorithms.shared.variates import Variates
 from fedsim_des.core.options import Component, Probability
 from fedsim_des.core.work import Vector
 
@@ -24,7 +23,7 @@ class Estimate:
 class Estimator(Component, family="estimator"):
     """Keeps g near the objective's gradient as the model moves."""
 
-    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
         """The estimate at the first model, from `poll.first`."""
         return Estimate(first.mean())
 
@@ -49,19 +48,21 @@ class Unbiased(Estimator, kind="sample"):
         """The full gradient at iterate number t, if this is a turn for one."""
         return None
 
-    def anchors(self, memory: Any) -> tuple[Vector, ...]:
-        """The points besides x at which the cohort takes gradients."""
-        return ()
+    def anchor(self, memory: Any) -> tuple[Vector, Vector] | None:
+        """A point and the objective's gradient there, if each client is to subtract its own gradient at that point."""
+        return None
 
-    def sampled(self, memory: Any, sample: Sample, poll: Poll) -> Vector:
-        """G, from the cohort's gradients at x and then at the anchors."""
+    def sampled(self, memory: Any, sample: Gradients, poll: Poll) -> Vector:
+        """G, from the cohort's gradients at x. It is not called while there is an anchor."""
         return sample.mean()
 
     async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
         memory = estimate.memory
         g = await self.exact(memory, poll.fed.round + 1, new, poll)
-        if g is None:
-            g = self.sampled(memory, await poll.random(new, *self.anchors(memory), up=1), poll)
+        if g is None and (anchor := self.anchor(memory)):
+            g = (await poll.random(new, anchor[0], mix=(1, -1))).mean(name="change") + anchor[1]
+        elif g is None:
+            g = self.sampled(memory, await poll.random(new), poll)
         return Estimate(g, memory)
 
 
@@ -84,11 +85,11 @@ class Saga(Unbiased, kind="saga"):
 
     keeps_table = True
 
-    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
         g = first.mean()
-        return Estimate(g, Table(g, g, {reply.client: reply.gradients[0] for reply in first.replies}))
+        return Estimate(g, Variates(g, g, {reply.client: reply.gradients[0] for reply in first.replies}))
 
-    async def exact(self, memory: Table, t: int, x: Vector, poll: Poll) -> Vector | None:
+    async def exact(self, memory: Variates, t: int, x: Vector, poll: Poll) -> Vector | None:
         if t > 1 or poll.cheap_start:
             return None
         if t == 1:
@@ -96,10 +97,9 @@ class Saga(Unbiased, kind="saga"):
             memory.mean, memory.rows = filled.mean, filled.rows
         return memory.mean
 
-    def sampled(self, memory: Table, sample: Sample, poll: Poll) -> Vector:
-        g = combine(memory.mean, sample.weights, (each.gradients[0] - memory[each.client] for each in sample.replies))
-        for reply in sample.replies:
-            memory.put(poll.fed, reply.client, reply.gradients[0])
+    def sampled(self, memory: Variates, sample: Gradients, poll: Poll) -> Vector:
+        g = memory.mean + sample.mean(lambda reply: reply.gradients[0] - memory[reply.client], "news")
+        memory.put(poll.fed, {reply.client: reply.gradients[0] for reply in sample.replies})
         return g
 
 
@@ -120,7 +120,7 @@ class Svrg(_Refreshed, Unbiased, kind="svrg"):
     After a cheap start, `G = grad f_S(x)` until the first refresh.
     """
 
-    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
         g = first.mean()
         return Estimate(g, [] if poll.cheap_start else [x, g])
 
@@ -131,11 +131,8 @@ class Svrg(_Refreshed, Unbiased, kind="svrg"):
             return None
         return memory[1]
 
-    def anchors(self, memory: list[Vector]) -> tuple[Vector, ...]:
-        return tuple(memory[:1])
-
-    def sampled(self, memory: list[Vector], sample: Sample, poll: Poll) -> Vector:
-        return sample.mean() - sample.mean(1) + memory[1] if memory else sample.mean()
+    def anchor(self, memory: list[Vector]) -> tuple[Vector, Vector] | None:
+        return (memory[0], memory[1]) if memory else None
 
 
 class _Recursive(Estimator):
@@ -144,7 +141,7 @@ class _Recursive(Estimator):
     def inner(self) -> Unbiased:
         raise NotImplementedError
 
-    def start(self, x: Vector, first: Sample, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
         return self.inner().start(x, first, poll)
 
     def synchronises(self) -> bool:
@@ -156,18 +153,27 @@ class _Recursive(Estimator):
     async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
         inner, memory = self.inner(), estimate.memory
         exact = await inner.exact(memory, poll.fed.round, old, poll)
-        anchors = inner.anchors(memory) if exact is None else ()
-        # A client adds up its own terms, and sends a second vector only for the server's table.
-        sample = await poll.random(old, *anchors, new, up=1 + inner.keeps_table)
-        unbiased = inner.sampled(memory, sample, poll) if exact is None else exact
-        return Estimate((1 - beta) * estimate.g + beta * unbiased + (sample.mean(-1) - sample.mean()), memory)
+        kept = (1 - beta) * estimate.g
+        if inner.keeps_table:  # The server's table needs the gradient at the old point by itself.
+            sample = await poll.random(old, new)
+            unbiased = inner.sampled(memory, sample, poll) if exact is None else exact
+            change = sample.mean(lambda reply: reply.gradients[1] - reply.gradients[0], "change")
+            return Estimate(kept + beta * unbiased + change, memory)
+        # Otherwise a client adds up its own terms, and sends one vector.
+        if exact is not None:
+            known, sample = exact, await poll.random(old, new, mix=(-1, 1))
+        elif anchor := inner.anchor(memory):
+            known, sample = anchor[1], await poll.random(old, anchor[0], new, mix=(beta - 1, -beta, 1))
+        else:
+            known, sample = 0 * kept, await poll.random(old, new, mix=(beta - 1, 1))
+        return Estimate(kept + beta * known + sample.mean(name="change"), memory)
 
 
 class Recursive(_Recursive, kind="rg"):
     """The recursive gradient: `g = (1 - beta) g + beta G(old) + grad f_S(new) - grad f_S(old)`."""
 
     around: Estimator
-    """The unbiased estimator that gives G: `saga`, `svrg`, `sample`, `exact`, or your own subclass of `Unbiased`."""
+    """The unbiased estimator that gives G: `saga`, `svrg`, `sample` or `exact`."""
 
     @field_validator("around")
     @classmethod
@@ -211,5 +217,5 @@ class Sarah(_Refreshed, kind="sarah"):
     async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
         if self.refreshes(poll):
             return Estimate((await poll.everyone(new)).mean())
-        sample = await poll.random(old, new, up=1)
-        return Estimate(estimate.g + (sample.mean(1) - sample.mean()))
+        sample = await poll.random(old, new, mix=(-1, 1))
+        return Estimate(estimate.g + sample.mean(name="change"))

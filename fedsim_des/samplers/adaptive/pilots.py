@@ -1,26 +1,23 @@
 """The pilots of the `adaptive` sampler: Algorithm 2 of Luo et al., around any synchronous method."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fedsim_des.algorithms.algorithm import Algorithm, State
-from fedsim_des.core.streams import stream
-from fedsim_des.federation.budget import Stop
-from fedsim_des.federation.federation import Federation, Model
-from fedsim_des.federation.ledger import Rows
-from fedsim_des.federation.records import RunEnded, Selection
-from fedsim_des.federation.requests import Score
-from fedsim_des.samplers import guard, optimal
-from fedsim_des.samplers.adaptive import Adaptive
+from fedsim_des.core.work import Vector
+from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.records import Model, RunEnded, Selection
+from fedsim_des.samplers import optimal
+from fedsim_des.samplers.adaptive import guard
 from fedsim_des.samplers.draws import Distribution, Floats
 from fedsim_des.samplers.power_of_choice import poll
+from fedsim_des.samplers.sampler import Sampler
 from fedsim_des.samplers.statistical import Knowledge
 
 DEFAULT_ROUNDS = {"charged": 4, "free": 50}
 ROUNDS_WITH_LOSSES = 200
-LEVELS = 5
+RACED_LOSSES = 5
 
 
 @dataclass
@@ -37,18 +34,19 @@ class Pilot:
     def loss(self) -> float:
         return self.losses.get(self.rounds, np.inf)
 
-    def rounds_to(self, levels: Floats) -> Floats:
+    def rounds_to(self, goals: Floats) -> Floats:
         """When it first reached each loss, interpolated between the measurements; NaN if that is not known."""
         rounds, losses = np.array(list(self.losses.items())).T
-        found = np.full(len(levels), np.nan)
-        for index, level in enumerate(levels):
-            if after := int(np.argmax(losses <= level)):
-                found[index] = np.interp(level, losses[[after, after - 1]], rounds[[after, after - 1]])
+        found = np.full(len(goals), np.nan)
+        for index, goal in enumerate(goals):
+            if after := int(np.argmax(losses <= goal)):
+                found[index] = np.interp(goal, losses[[after, after - 1]], rounds[[after, after - 1]])
         return found
 
 
 @dataclass
-class PilotedState(State):
+class PilotedState:
+    x: Vector
     knowledge: Knowledge
     start: Model
     pilots: list[Pilot] = field(default_factory=list)
@@ -58,7 +56,7 @@ class PilotedState(State):
     """The method's own state, once the pilots are over."""
 
 
-class Briefed(Adaptive):
+class Briefed(Sampler):
     """Hands a method's new state what has been learnt so far."""
 
     knowledge: Any
@@ -67,11 +65,12 @@ class Briefed(Adaptive):
         return self.knowledge
 
 
-class Piloted(Algorithm):
+@dataclass
+class Piloted:
     """Trains with uniform and then with weighted sampling, estimates c from their race, and goes on with the best q."""
 
     method: Any
-    sampler: Adaptive
+    sampler: Any
 
     async def init(self, fed: Federation) -> PilotedState:
         state = PilotedState(fed.model.x, self.sampler.init(fed), fed.model)
@@ -94,18 +93,16 @@ class Piloted(Algorithm):
         return state
 
     async def _begin(self, state: PilotedState, fed: Federation) -> Any:
-        sampler = Briefed.model_construct(**dict(self.sampler), knowledge=state.knowledge)
+        sampler = Briefed.model_construct(knowledge=state.knowledge)
         return await self.method.model_copy(update={"sampler": sampler}).init(fed)
 
     async def _rehearse(self, state: PilotedState, fed: Federation) -> None:
-        """Run the pilots on a copy of the federation that has draws of its own, and whose books are thrown away."""
-        seed = int(stream(fed.seed, "pilots").integers(2**62))
-        scratch = Federation(
-            replace(fed.setting, stop=Stop.model_construct()), fed.oracle, fed.instance, fed.model, seed, Rows()
-        )
+        """Run the pilots on a copy of the federation that has draws of its own, and whose tables are thrown away."""
+        rehearsal = fed.oracle.rehearsal("pilots")
+        scratch = Federation(rehearsal)
         try:
             while await self._pilot_round(state, scratch):
-                scratch.close_round(state.x)
+                rehearsal.close_round(state.x)
         except RunEnded:
             pass  # A fleet that stalls the pilots stalls the run too, which then reports it.
         state.x = fed.model.x
@@ -137,13 +134,8 @@ class Piloted(Algorithm):
 
     async def _loss(self, state: PilotedState, fed: Federation) -> float:
         """The model's training loss; infinite if it cannot be had."""
-        loss = await (self._score(fed) if self.sampler.pilots == "free" else self._poll(state, fed))
+        loss = await (fed.oracle.train_loss() if self.sampler.pilots == "free" else self._poll(state, fed))
         return float(loss) if np.isfinite(loss) else np.inf
-
-    async def _score(self, fed: Federation) -> float:
-        assert fed.instance is not None
-        (metrics,) = await Score([(fed.instance, fed.model.x, fed.model.buffers)], ("train_loss",))
-        return metrics["train_loss"]
 
     async def _poll(self, state: PilotedState, fed: Federation) -> float:
         """Estimate the training loss from one cohort, drawn by data share. Keeping it makes the polls comparable."""
@@ -167,9 +159,9 @@ class Piloted(Algorithm):
         knowledge, held = state.knowledge, fed.shares > 0
         lowest = max((min(pilot.losses.values()) for pilot in state.pilots), default=np.inf)
         if len(state.pilots) == 2 and lowest < (initial := state.pilots[0].losses[0]) < np.inf:
-            levels = np.array(self.sampler.losses or np.linspace((initial + lowest) / 2, lowest, LEVELS))
-            uniform, weighted = (pilot.rounds_to(levels) for pilot in state.pilots)
-            each = optimal.estimate_c(fed.shares[held], knowledge.norms.filled()[held], uniform, weighted)
-            fed.record("pilots", loss=levels, uniform_rounds=uniform, weighted_rounds=weighted, c=each)
+            goals = np.array(self.sampler.losses or np.linspace((initial + lowest) / 2, lowest, RACED_LOSSES))
+            uniform, weighted = (pilot.rounds_to(goals) for pilot in state.pilots)
+            each = optimal.estimate_c(fed.shares[held], knowledge.record["grad_norm"].filled()[held], uniform, weighted)
+            fed.record("pilots", loss=goals, uniform_rounds=uniform, weighted_rounds=weighted, c=each)
             knowledge.c = guard.pooled(each, self.sampler.guard)
         knowledge.piloting, knowledge.distribution, state.pilots = False, None, []

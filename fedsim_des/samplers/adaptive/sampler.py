@@ -1,25 +1,25 @@
-"""Adaptive client sampling (Luo et al., INFOCOM 2022). See `optimal` for its mathematics, and `algorithms.pilots`."""
+"""The sampler: its options, and how it solves for q from what it has learnt."""
 
-from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.oracle import Amount
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
-from fedsim_des.samplers import guard, optimal
+from fedsim_des.samplers import optimal
+from fedsim_des.samplers.adaptive import guard
+from fedsim_des.samplers.adaptive.limits import Limits
+from fedsim_des.samplers.adaptive.pilots import Piloted
 from fedsim_des.samplers.draws import Floats
-from fedsim_des.samplers.estimates import Estimate, job_sizes
-from fedsim_des.samplers.limits import Limits
+from fedsim_des.samplers.record import Estimate
 from fedsim_des.samplers.statistical import Columns, Knowledge, Statistical
 
 MEASUREMENTS = 3
 """Outside the pilots and the online form, only a client's first so many jobs count, so q comes to rest."""
-NEVER = 1e12
-"""Stands in for the endless job of a client whose link or device has a rate of zero."""
 
 
 class Adaptive(Statistical, kind="adaptive"):
@@ -76,28 +76,31 @@ class Adaptive(Statistical, kind="adaptive"):
         if self.limits:
             self.limits.check(setting)
 
-    def init(self, fed: Federation) -> Knowledge:
-        amounts = self.limits.amounts if self.limits else ()
-        return replace(super().init(fed), amounts={name: Estimate.blank(fed.clients) for name in amounts})
+    def around(self, method: Any) -> Any:
+        return method if self.pilots == "none" else Piloted(method, self)
+
+    @property
+    def _limited(self) -> tuple[Amount, ...]:
+        return tuple(self.limits.amounts) if self.limits else ()
 
     def patience(self, fed: Federation) -> int:
         return fed.clients if self.limits else super().patience(fed)
 
     def solve(self, memory: Knowledge, fed: Federation, count: int) -> Columns:
         held = fed.shares > 0
-        if self.times == "oracle" and memory.example and not memory.times.weights.any():
-            _ask_oracle(memory, fed, memory.example)
-        norms, times, q = memory.norms.filled(), memory.times.filled(), np.zeros(fed.clients)
-        amounts = {name: estimate.filled() for name, estimate in memory.amounts.items()}
+        if self.times == "oracle" and memory.example and not memory.record.seconds.weights.any():
+            for amount in ("seconds", *self._limited):
+                memory.record.ask_oracle(fed, amount, memory.example)
+        norms, times, q = memory.record["grad_norm"].filled(), memory.record.seconds.filled(), np.zeros(fed.clients)
+        amounts = {name: memory.record[name].filled() for name in self._limited}
         importance = (fed.shares * norms)[held]
         c = guard.usable_c(memory.c, importance, self.guard) if self.c is None else self.c
-        per_job = {name: values[held] * memory.amounts[name].values.any() for name, values in amounts.items()}
+        per_job = {name: values[held] * memory.record[name].values.any() for name, values in amounts.items()}
         solver = self.limits.solver(per_job, count) if self.limits else optimal.solve
         q[held], guarded = self._best(solver, times[held], importance, c, count)
         if self.online:
-            for estimate in (memory.norms, memory.times, *memory.amounts.values()):
-                estimate.forget((memory.heard - memory.solved_at) / (self.half_life * held.sum()))
-        jobs = {f"job_{name}": values for name, values in {"time": times, **amounts}.items()}
+            memory.record.forget((memory.heard - memory.solved_at) / (self.half_life * held.sum()))
+        jobs = {"job_time": times} | {f"job_{name}": values for name, values in amounts.items()}
         return {"q": q, **jobs, "grad_norm": norms, "c": c, "c_estimate": memory.c, "guarded": guarded}
 
     def _best(
@@ -112,33 +115,22 @@ class Adaptive(Statistical, kind="adaptive"):
         return optimal.solve_for_slowest(times, importance, c, draws, most, solver), self.objective == "surrogate"
 
     def observe(self, memory: Knowledge, reply: Reply) -> None:
-        if self._listens(memory, memory.norms, reply):
-            (memory.norms.average if self.online else memory.norms.keep_largest)(reply.client, reply.grad_norm)
+        norms = memory.record["grad_norm"]
+        if self._listens(memory, norms, reply):
+            (norms.average if self.online else norms.keep_largest)(reply.client, reply.grad_norm)
             memory.example = memory.example or reply
             if self.times == "measured":
-                memory.times.average(reply.client, reply.duration)
-                for name, estimate in memory.amounts.items():
-                    estimate.average(reply.client, getattr(reply.job, name))
+                memory.record.seconds.average(reply.client, reply.duration)
+                for name in self._limited:
+                    memory.record[name].average(reply.client, getattr(reply, name))
 
     def missed(self, memory: Knowledge, reply: Reply) -> None:
-        """The wait for a late job is only a lower bound on its time, so it can only raise the estimate."""
-        longer = reply.outcome == "late" and reply.duration > memory.times.values[reply.client]
-        if longer and self.times == "measured" and self._listens(memory, memory.times, reply):
-            memory.times.average(reply.client, reply.duration)
+        longer = reply.outcome == "late" and memory.record.outwaited(reply)
+        if longer and self.times == "measured" and self._listens(memory, memory.record.seconds, reply):
+            memory.record.seconds.average(reply.client, reply.duration)
 
     def _listens(self, memory: Knowledge, estimate: Estimate, reply: Reply) -> bool:
         """Count a job, and say whether it is to change the estimates."""
         listens = self.online or memory.piloting or bool(estimate.weights[reply.client] < MEASUREMENTS)
         memory.heard, memory.changed = memory.heard + 1, memory.changed or listens
         return listens
-
-
-def _ask_oracle(memory: Knowledge, fed: Federation, example: Reply) -> None:
-    """Fill in each client's true mean time, energy and money for a job like this one."""
-    sizes = job_sizes(fed, example)
-
-    def told(name: str) -> Estimate:
-        values = getattr(fed.oracle, f"nominal_{name}")(*sizes)
-        return Estimate(np.minimum(values, NEVER), np.ones(fed.clients))
-
-    memory.times, memory.amounts = told("times"), {name: told(name) for name in memory.amounts}

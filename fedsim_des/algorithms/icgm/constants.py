@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsim_des.algorithms.polls import Poll, ask_random
+from fedsim_des.algorithms.shared.polls import Poll, ask_random
 from fedsim_des.core.work import Gradient, Vector
 from fedsim_des.federation.records import Reply, Selection
 
@@ -44,7 +44,7 @@ async def measure(x: Vector, g: Vector, solvers: Selection, poll: Poll, similari
     descent = _unit(-g if g.any() else np.ones_like(g))
     direction, reach, answered = descent, 10 * floor, 0
     for _ in range(3 * POWER_STEPS):
-        probe = Gradient((x, x + reach * direction, x + reach * descent))
+        probe = Gradient((x, x + reach * direction, x + reach * descent), lossless=True)
         if replies := await poll.fed.ask(solvers, probe):
             own, length, answered = replies, reach, answered + 1
             sharpest = max((reply.gradients[1] - reply.gradients[0] for reply in own), key=_norm)

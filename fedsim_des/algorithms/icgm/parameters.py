@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from fedsim_des.algorithms.algorithm import Algorithm
-from fedsim_des.algorithms.constants import Constants, measure
-from fedsim_des.algorithms.polls import Poll
-from fedsim_des.algorithms.solvers import GeometricSolver, LocalSolver
+from fedsim_des.algorithms.icgm.constants import Constants, measure
+from fedsim_des.algorithms.icgm.solvers import GeometricSolver, LocalSolver
+from fedsim_des.algorithms.shared.polls import Poll
 from fedsim_des.core.options import Probability
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.records import Selection
@@ -29,7 +29,7 @@ class Parameters(NamedTuple):
     """What the rule suggests for a local solve."""
 
 
-class Recipe(Algorithm):
+class ParameterRule(Algorithm):
     """Whatever is not given follows from a rule, with `s = delta sqrt(n (n - m) / (n - 1)) / m`."""
 
     prox: float | None = Field(None, ge=0)

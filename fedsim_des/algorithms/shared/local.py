@@ -6,17 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsim_des.algorithms.algorithm import Algorithm, check_cohort, minibatch, written_kind
-from fedsim_des.algorithms.pilots import Piloted
-from fedsim_des.algorithms.schedules import Schedule
+from fedsim_des.algorithms.algorithm import Algorithm, minibatch
+from fedsim_des.algorithms.shared.schedules import Schedule
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count, Steps
 from fedsim_des.core.work import Descend, LocalOptimizer, Vector
 from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.setting import Setting
-from fedsim_des.samplers.adaptive import Adaptive
-from fedsim_des.samplers.basic import Full
 from fedsim_des.samplers.sampler import Sampler
 
 
@@ -31,6 +28,8 @@ class LocalTraining(Algorithm):
     """Rows in a minibatch; `full` is the exact gradient."""
     lr: Schedule = 0.1  # type: ignore[assignment]
     """The local learning rate: a number, or a schedule over rounds."""
+    optimizer: LocalOptimizer | None = None
+    """The local optimiser; plain SGD by default."""
 
     @model_validator(mode="after")
     def _steps_or_epochs(self) -> Self:
@@ -40,7 +39,8 @@ class LocalTraining(Algorithm):
 
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
-        return {"local_steps": "local_epochs", "local_epochs": "local_steps"}.get(key) not in own
+        rival = {"local_steps": "local_epochs", "local_epochs": "local_steps"}.get(key)
+        return rival not in own and super().inherits(key, own, defaults)
 
     def check(self, setting: Setting) -> None:
         if self.local_epochs and not setting.has_data:
@@ -49,7 +49,7 @@ class LocalTraining(Algorithm):
     def descent(self, fed: Federation, start: Vector, **options: Any) -> Assignment:
         """This round's local training; `options` are further fields of `Descend`."""
         batch = minibatch(self.batch_size)
-        work = Descend(start, self.local_steps or 1, self.lr.at(fed.round), batch, **options)
+        work = Descend(start, self.local_steps or 1, self.lr.at(fed.round), batch, optimizer=self.optimizer, **options)
         if (epochs := self.local_epochs) is None:
             return work
 
@@ -70,14 +70,16 @@ class Sampled(LocalTraining):
         super().check(setting)
         try:
             self.sampler.check(setting)
-            self.sampler.check_rounds((self.cohort or 1) if isinstance(self, Synchronous) else None)
+            self.sampler.check_rounds(self.draws_per_round())
         except InputError as error:
             raise InputError(str(error), ("sampler", *error.key)) from None
 
-    def as_run(self) -> Algorithm:
-        if isinstance(self.sampler, Adaptive) and self.sampler.pilots != "none":
-            return Piloted.model_construct(method=self, sampler=self.sampler)
-        return self
+    def draws_per_round(self) -> int | None:
+        """None if the method has no rounds on a cohort."""
+        return None
+
+    def as_run(self) -> Any:
+        return self.sampler.around(self)
 
     def reads_numbers(self) -> bool:
         return bool(self.sampler.needs)
@@ -89,49 +91,33 @@ class Sampled(LocalTraining):
         return super().descent(fed, start, statistics=frozenset(self.sampler.needs), **options)
 
 
-class Synchronous(Sampled):
-    """Rounds on a cohort."""
+class Proximal(Algorithm):
+    """A method whose clients may be held near the server's model."""
 
-    cohort: Count | None = None
-    """Draws in each round. With neither this nor a sampler, every client takes part."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _everyone_by_default(cls, options: Any) -> Any:
-        unsampled = isinstance(options, Mapping) and "cohort" not in options and "sampler" not in options
-        return {**options, "sampler": "full"} if unsampled else options
-
-    @classmethod
-    def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
-        if key in ("cohort", "over_selection") and written_kind("sampler", own, defaults) == "full":
-            return False
-        return super().inherits(key, own, defaults)
-
-    def check(self, setting: Setting) -> None:
-        super().check(setting)
-        if self.contacts_everyone_each_round:
-            if self.cohort not in (None, setting.clients):
-                raise InputError("the full sampler takes every client, so it has no use for a cohort", ("cohort",))
-        elif self.cohort is None:
-            raise InputError("needs a `cohort`: how many clients the sampler draws in each round")
-        else:
-            check_cohort(self.cohort, setting)
-
-    @property
-    def contacts_everyone_each_round(self) -> bool:
-        return isinstance(self.sampler, Full)
-
-    def vectors_held(self, setting: Setting) -> int:
-        return self.cohort or setting.clients
-
-    def contacts_everyone(self) -> bool:
-        return self.contacts_everyone_each_round
-
-
-class ClientOptions(Algorithm):
-    """Changes to the clients' plain SGD."""
-
-    optimizer: LocalOptimizer | None = None
-    """The local optimiser; plain SGD by default."""
     prox: float = Field(0, ge=0)
     """FedProx's mu: adds `prox / 2` times the squared distance from the server's model to the local loss."""
+
+
+def descent_of(work: Assignment, client: int) -> Descend:
+    descent = work(client) if callable(work) else work
+    assert isinstance(descent, Descend)
+    return descent
+
+
+def effective_steps(optimizer: LocalOptimizer | None, steps: int) -> float:
+    """A job moves by its rate times this, times its mean gradient. See `check_move_shows_gradient`."""
+    return optimizer.effective_steps(steps) or 0.0 if optimizer else steps
+
+
+def move_shows_gradient(optimizer: Any) -> bool:
+    """Whether a job's mean gradient can be read from its update, under an optimiser as it is written or as built."""
+    try:
+        return optimizer is None or LocalOptimizer.model_validate(optimizer).effective_steps(1) is not None
+    except ValueError:
+        return True  # Building the method reports what is wrong with it.
+
+
+def check_move_shows_gradient(optimizer: LocalOptimizer | None, advice: str) -> None:
+    if not move_shows_gradient(optimizer):
+        cause = "this method reads a client's gradient from its update, which `adam` and `clip` hide"
+        raise InputError(f"{cause}: {advice}", ("optimizer",))

@@ -1,22 +1,24 @@
 """One synchronous round: choose a cohort, wait under a policy, and weigh the replies."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsim_des.algorithms.algorithm import check_cohort
-from fedsim_des.algorithms.attendance import Attendance
-from fedsim_des.algorithms.deadlines import Deadline, History
-from fedsim_des.algorithms.local import Synchronous
-from fedsim_des.algorithms.weights import LostRule, Weigher, planned_weights
+from fedsim_des.algorithms.algorithm import check_cohort, written_kind
+from fedsim_des.algorithms.shared.attendance import Attendance
+from fedsim_des.algorithms.shared.deadlines import Deadline, History
+from fedsim_des.algorithms.shared.local import Sampled
+from fedsim_des.algorithms.shared.weights import LostRule, Weigher, planned_weights
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.options import Count
+from fedsim_des.core.options import Count, own_components
 from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
+from fedsim_des.samplers.basic import Full
 from fedsim_des.samplers.sampler import Aggregation
 
 
@@ -29,9 +31,11 @@ class RoundMemory:
     times: History = field(default_factory=list)
 
 
-class Rounds(Synchronous):
+class Rounds(Sampled):
     """A synchronous method with a round policy. By default a round closes on its slowest client."""
 
+    cohort: Count | None = None
+    """Draws in each round. With neither this nor a sampler, every client takes part."""
     aggregation: Aggregation | None = None
     """`unbiased` (inverse probabilities), `normalised` (those, scaled to sum to 1) or `mean`.
     By default, what the sampler's own paper uses."""
@@ -49,6 +53,18 @@ class Rounds(Synchronous):
     """What lost and late replies do to the others' weights. `reweight` divides each by its client's estimated chance
     of arriving and keeps the step's size; `rescale` only keeps the size; `ignore` lets the step shrink. By default
     `reweight`, but `rescale`, their published rule, with `over_selection`, `oort` or `power_of_choice`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _everyone_by_default(cls, options: Any) -> Any:
+        unsampled = isinstance(options, Mapping) and "cohort" not in options and "sampler" not in options
+        return {**options, "sampler": "full"} if unsampled else options
+
+    @classmethod
+    def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
+        if key in ("cohort", "over_selection") and written_kind("sampler", own, defaults) == "full":
+            return False
+        return super().inherits(key, own, defaults)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -73,6 +89,13 @@ class Rounds(Synchronous):
 
     def check(self, setting: Setting) -> None:
         super().check(setting)
+        if self.contacts_everyone_each_round:
+            if self.cohort not in (None, setting.clients):
+                raise InputError("the full sampler takes every client, so it has no use for a cohort", ("cohort",))
+        elif self.cohort is None:
+            raise InputError("needs a `cohort`: how many clients the sampler draws in each round")
+        else:
+            check_cohort(self.cohort, setting)
         if self.over_selection > 1:
             if self.contacts_everyone_each_round:
                 raise InputError("the full sampler leaves nobody more to select", ("over_selection",))
@@ -80,14 +103,34 @@ class Rounds(Synchronous):
         if self.quorum > (most := self.cohort or setting.clients):
             raise InputError(f"a round has at most {most} replies, so this quorum can never be met", ("quorum",))
 
+    @property
+    def contacts_everyone_each_round(self) -> bool:
+        return isinstance(self.sampler, Full)
+
+    def vectors_held(self, setting: Setting) -> int:
+        return self.cohort or setting.clients
+
+    def contacts_everyone(self) -> bool:
+        return self.contacts_everyone_each_round
+
+    def draws_per_round(self) -> int:
+        return self.cohort or 1
+
+    def try_out(self, fed: Federation) -> None:
+        """Only a draw shows whether the user's sampler gives the expected counts that `unbiased` needs."""
+        if self.rule == "unbiased" and own_components(self.sampler):
+            try:
+                self.sampler.choose_or_wait(self.sampler.init(fed), fed, self.cohort or fed.clients).send(None)
+            except StopIteration as drawn:
+                planned_weights(drawn.value, fed, "unbiased")
+
     def start_rounds(self, fed: Federation) -> RoundMemory:
-        # A server knows which group a client belongs to, as it would know its model of device.
-        return RoundMemory(self.sampler.init(fed), Weigher(Attendance([part.first for part in fed.oracle.parts])))
+        return RoundMemory(self.sampler.init(fed), Weigher(Attendance(fed.group_starts)))
 
     async def run_round(
-        self, memory: RoundMemory, fed: Federation, work: Assignment, down: float | None = None, up: float | None = None
-    ) -> list[Reply]:
-        """The replies to use, in client order, each with its `weight`. There are none if the quorum was missed."""
+        self, memory: RoundMemory, fed: Federation, work: Assignment, up: float | None = None
+    ) -> tuple[list[Reply], list[float]]:
+        """The replies to use, in client order, and their weights. There are none if the quorum was missed."""
         selection = await self.sampler.choose_or_wait(memory.sampler, fed, self._draws(fed.clients))
         planned = planned_weights(selection, fed, self.rule)
         first = None
@@ -95,7 +138,7 @@ class Rounds(Synchronous):
             first = math.ceil(len(planned) * self.cohort / len(selection.clients))
         deadline = self.deadline.seconds(fed.round, memory.times) if self.deadline else None
         jobs = fed.gather(
-            selection, work, down=down, up=up, deadline=deadline, first=first, late=self.late, partial=self.partial_work
+            selection, work, up=up, deadline=deadline, first=first, late=self.late, partial=self.partial_work
         )
         if self.deadline:
             self.deadline.remember(memory.times, jobs)
@@ -103,11 +146,9 @@ class Rounds(Synchronous):
         weights = memory.weigher.weights(planned, [reply.client for reply in in_time], self.rule, self.lost_rule)
         replies = in_time if len(in_time) >= self.quorum else []
         await fed.use(replies)
-        for reply, weight in zip(replies, weights, strict=False):
-            reply.weight = weight
         for job in jobs:
             (self.sampler.observe if job.outcome == "used" else self.sampler.missed)(memory.sampler, job)
-        return replies
+        return replies, weights if replies else []
 
     def _draws(self, clients: int) -> int:
         return math.ceil(round(self.over_selection * (self.cohort or clients), 9))

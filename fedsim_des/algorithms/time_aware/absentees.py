@@ -2,13 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsim_des.algorithms.table import Table
-from fedsim_des.algorithms.turns import Turns
+from fedsim_des.algorithms.shared.variates import Variates
+from fedsim_des.algorithms.time_aware.scheduler import Scheduler
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.federation import Federation
 
@@ -50,35 +49,35 @@ class Absentees:
     standings: dict[int, Standing] = field(default_factory=dict)
     queue: deque[int] = field(default_factory=deque)
 
-    def renew(self, fed: Federation, variates: Table, client: int, row: Vector, z: Vector, loss: float | None) -> None:
+    def renew(
+        self, fed: Federation, variates: Variates, client: int, row: Vector, z: Vector, loss: float | None
+    ) -> None:
         """Replace a client's c_i by one taken at z, and believe it in full."""
         if client in self.standings:
             self._weigh(fed, variates, client, 1.0, 1.0)
         else:
             self.queue.append(client)
-        variates.put(fed, client, row)
+        variates.put(fed, {client: row})
         self.standings[client] = Standing(float(np.dot(row, z)), -math.inf if loss is None else loss, fed.round + 1)
         if loss is not None:
             self.lowest = min(self.lowest, loss)
 
-    def review(
-        self, fed: Federation, variates: Table, turns: Turns, working: Container[int], z: Vector, count: int
-    ) -> None:
+    def review(self, fed: Federation, variates: Variates, scheduler: Scheduler, z: Vector, count: int) -> None:
         """Weigh the next `count` clients anew, so that a round's cost does not grow with the fleet."""
         clients = [self.queue.popleft() for _ in range(min(count, len(self.queue)))]
         self.queue += clients
-        for client, free, lost in zip(clients, fed.is_available(clients), turns.lost[clients], strict=True):
+        for client, free, lost in zip(clients, fed.is_available(clients), scheduler.of("lost")[clients], strict=True):
             standing, row = self.standings[client], variates[client]
-            if (free or client in working) and not lost and standing.trust == 1 == standing.presence:
+            if (free or client in scheduler.sent) and not lost and standing.trust == 1 == standing.presence:
                 continue
-            half_a_job = turns.of(client).reach * float(np.linalg.norm(row)) / 2
+            half_a_job = scheduler.of("reach")[client] * float(np.linalg.norm(row)) / 2
             room = max(ROOM * (standing.loss - self.lowest), half_a_job)
             fallen = standing.level - float(np.dot(row, z))
             trust = min(max(1 - fallen / room, 0.0), 1.0) ** 2 if room > 0 else 0.0
             recency = min(GRACE * standing.round / (fed.round + 1), 1.0) ** 2
             self._weigh(fed, variates, client, float(trust), float(max(trust, recency)))
 
-    def _weigh(self, fed: Federation, variates: Table, client: int, trust: float, presence: float) -> None:
+    def _weigh(self, fed: Federation, variates: Variates, client: int, trust: float, presence: float) -> None:
         standing, share = self.standings[client], float(fed.shares[client])
         if trust != standing.trust:
             self.excess = self.excess + share * (standing.trust - trust) * variates[client]

@@ -1,4 +1,4 @@
-"""I-CGM (Jiang, Rodomanov and Stich 2026)."""
+"""The method: a delegate's local solve, steered by an estimate of the gradient."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedsim_des.algorithms.algorithm import State, check_cohort, combine, ever_contacted, minibatch, written_kind
-from fedsim_des.algorithms.constants import Constants
-from fedsim_des.algorithms.delegates import Choice, Delegates, parse_choice
-from fedsim_des.algorithms.estimators import Estimate, Estimator, Exact, Sarah
-from fedsim_des.algorithms.polls import Poll
-from fedsim_des.algorithms.recipes import Recipe
+from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted, minibatch, written_kind
+from fedsim_des.algorithms.icgm.constants import Constants
+from fedsim_des.algorithms.icgm.delegates import Choice, Delegates, parse_choice
+from fedsim_des.algorithms.icgm.parameters import ParameterRule
+from fedsim_des.algorithms.shared.estimators import Estimate, Estimator, Exact, Sarah
+from fedsim_des.algorithms.shared.polls import Poll
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend
@@ -27,7 +27,7 @@ class IcgmState(State):
     constants: Constants
 
 
-class Icgm(Recipe, kind="icgm"):
+class Icgm(ParameterRule, kind="icgm"):
     """The inexact composite gradient method. Given g near the objective's gradient at x, a delegate minimises
     `f_1(y) + <g - grad f_1(x), y> + prox |y - x|^2 / 2` from y = x, at the rate `1 / (prox + smoothness)`.
 
@@ -93,9 +93,7 @@ class Icgm(Recipe, kind="icgm"):
         poll = self._poll(fed)
         solved = await self._solve(state, poll)
         shares = fed.shares[[reply.client for reply in solved]]
-        for reply, weight in zip(solved, (shares / shares.sum()).tolist(), strict=True):
-            reply.weight = weight
-        x = combine(0 * state.x, (reply.weight for reply in solved), (reply.x for reply in solved))
+        x = state.x + fed.aggregate(solved, shares / shares.sum())
         beta = self.settle(state.constants, poll).beta
         return replace(state, x=x, estimate=await self.estimator.update(state.estimate, state.x, x, poll, beta))
 

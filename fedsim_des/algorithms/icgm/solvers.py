@@ -45,9 +45,4 @@ class GeometricSolver(LocalSolver, kind="geometric"):
     """1 / p. By default it follows from the method's other parameters."""
 
     def draw(self, fed: Federation, suggested: float) -> int:
-        return geometric_steps(fed, 1 / (self.mean or suggested))
-
-
-def geometric_steps(fed: Federation, probability: float) -> int:
-    """The steps until a coin with this chance says stop."""
-    return int(fed.rng("local steps").geometric(probability))
+        return int(fed.rng("local steps").geometric(1 / (self.mean or suggested)))

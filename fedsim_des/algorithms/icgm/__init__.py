@@ -1,0 +1,1 @@
+"""I-CGM (Jiang, Rodomanov and Stich 2026)."""

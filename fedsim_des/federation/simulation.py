@@ -1,0 +1,195 @@
+"""The runner's side of a run: what makes, closes, measures and saves it. An algorithm sees only its `Federation`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.streams import stream
+from fedsim_des.core.tables import COLUMNS
+from fedsim_des.core.units import NS, ticks
+from fedsim_des.core.work import Buffers, Descend, Fetch, Gradient, Loss, Result, Vector
+from fedsim_des.engine.task import Task
+from fedsim_des.federation import messages
+from fedsim_des.federation.budget import Totals
+from fedsim_des.federation.combiners import Sum, weighted_sum
+from fedsim_des.federation.exchange import Exchange
+from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.pipeline import Pipeline, PipelineState, Seams
+from fedsim_des.federation.records import Ids, Model, Reply
+from fedsim_des.federation.requests import Compute
+from fedsim_des.federation.setting import Setting
+from fedsim_des.problems.instance import Instance
+from fedsim_des.world.fleet import Fleet
+from fedsim_des.world.world import World
+
+UNKNOWN_ROWS = 10**9
+"""A client's sample count when there is no data, so that every minibatch is whole."""
+_FOLDERS = ("models", "checkpoints", "trials", "tuning", "export")
+
+
+@dataclass
+class ServerState:
+    model: Model
+    rewound: int = 0
+    """Rounds whose updates the model does not descend from."""
+    streams: dict[str, np.random.Generator] = field(default_factory=dict)
+    combiner: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Its state for each quantity that has been combined."""
+    buffer_mixing: float = 1.0
+    """How far the open round moves the buffers towards its replies'."""
+
+
+class Simulation:
+    def __init__(
+        self,
+        setting: Setting,
+        seams: Seams,
+        fleet: Fleet,
+        instance: Instance | None,
+        model: Model,
+        seed: int,
+        rows: Rows,
+    ) -> None:
+        self.setting, self.seams, self.fleet, self.instance = setting, seams, fleet, instance
+        self.seed, self.rows, self.state = seed, rows, ServerState(model)
+        clients = setting.clients
+        self.samples: Ids = instance.samples if instance else np.full(clients, UNKNOWN_ROWS)
+        self.shares: NDArray[np.float64] = instance.shares if instance else np.full(clients, 1 / clients)
+        self._world = World(fleet, setting.server, seed, setting.payload)
+        self._pipeline = Pipeline(seams, setting, seed)
+        self.exchange = Exchange(setting, self._world, self._pipeline, self.samples, self.shares, seed, rows)
+
+    @property
+    def model(self) -> Model:
+        return self.state.model
+
+    @property
+    def samples_used(self) -> int:
+        return self.exchange.state.ledger.samples_used
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        streams = self.state.streams
+        if purpose not in streams:
+            streams[purpose] = stream(self.seed, "server " + purpose, self.exchange.state.round)
+        return streams[purpose]
+
+    def record(self, table: str, columns: dict[str, ArrayLike]) -> None:
+        if not (table.isascii() and table.isidentifier()) or table.lower() in (*COLUMNS, *_FOLDERS):
+            raise ValueError(f"'{table}' cannot name a table: use letters, digits and _, and not a built-in name")
+        block = {"seed": self.seed, "round": self.exchange.state.round, "time": self._world.now / NS}
+        self.rows.extra[table].append(block | {name: np.array(value) for name, value in columns.items()})
+
+    async def use(self, replies: list[Reply], ahead: bool) -> None:
+        fresh = self.exchange.mark_used(replies)
+        if todo := [reply for reply in fresh if reply.result is None]:
+            if ahead and not self.setting.timing_only:
+                todo += [reply for reply in self.exchange.state.flight.values() if reply.result is None]
+            await self._compute(todo)
+        if self._pipeline.has_channels:
+            for reply in fresh:
+                reply.result = self._pipeline.upload(reply)
+
+    def combine(self, vectors: Iterable[Vector], weights: Sequence[float], name: str) -> Vector:
+        state = self.state.combiner.setdefault(name, {})
+        if not (len(weights) and len(self.model.x)):
+            return np.zeros_like(self.model.x)
+        return self.seams.combiner.total(vectors, weights, state)
+
+    def close_round(self, x: Vector) -> None:
+        """Make `x` the server's model."""
+        state, pipeline = self.state, self._pipeline.state
+        used = [reply for reply in self.exchange.state.settled if reply.outcome == "used"]
+        if not state.combiner and not isinstance(self.seams.combiner, Sum):
+            _refuse_if_combined_apart(used)
+        if seconds := self.setting.server.aggregation_time * bool(used) + pipeline.server_seconds:
+            self.exchange.sleep(self._world.now + ticks(seconds))
+        state.model = Model(x, self._next_buffers(used))
+        self.exchange.close_round()
+        state.streams.clear()
+        state.buffer_mixing, pipeline.server_seconds = 1.0, 0.0
+
+    def rewind(self, model: Model, round: int) -> None:
+        self.state.model, self.state.rewound = model, self.exchange.state.round - round
+        # What the channels still owe belongs to the models that are given up.
+        self._pipeline.state = PipelineState()
+
+    def totals(self, quick: bool = False) -> Totals:
+        return self.exchange.totals(quick)
+
+    def remember_totals(self) -> None:
+        self.exchange.remember_totals()
+
+    def remembered_totals(self) -> Totals:
+        return self.exchange.remembered_totals()
+
+    def progress(self, totals: Totals) -> float:
+        return self.exchange.progress(totals)
+
+    def check_end(self, totals: Totals, progress: float) -> None:
+        """Raise `RunEnded` if a budget is spent, or never will be. Replies that came as time ran out still count."""
+        self.exchange.check_budgets(totals, ignore="time" if self.exchange.news_waiting else "")
+        self.exchange.check_progress(progress)
+
+    def close(self) -> tuple[Totals, float | None]:
+        """End the run. Gives its totals, and the time average of the number of busy clients."""
+        self.exchange.close_run()
+        totals = self.totals()
+        return totals, self.exchange.state.ledger.busy_ticks / NS / totals.time if totals.time else None
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """All that `restore` needs. It is only valid between rounds."""
+        return self.state, self._pipeline.state, self.exchange.snapshot()
+
+    def restore(self, snapshot: tuple[Any, ...]) -> None:
+        self.state, self._pipeline.state, exchange = snapshot
+        self.exchange.restore(exchange)
+
+    def _next_buffers(self, used: list[Reply]) -> Buffers:
+        """Running statistics get convex weights, outside any importance weight or server optimiser."""
+        buffers, state = self.model.buffers, self.state
+        if buffers is None or not (trained := [reply for reply in used if reply.numbers.buffers is not None]):
+            return buffers
+        shares = self.shares[[reply.client for reply in trained]]
+        theirs: Any = self.combine([reply.numbers.buffers for reply in trained], shares / shares.sum(), "buffers")  # type: ignore[misc]
+        return theirs if state.buffer_mixing == 1 else buffers + state.buffer_mixing * (theirs - buffers)
+
+    async def _compute(self, replies: list[Reply]) -> None:
+        if self.setting.timing_only:
+            nothing = self.model.x.copy()
+            for reply in replies:
+                reply.result = Result(nothing, (nothing,) * messages.counts(reply.work)[1])
+            return
+        for reply in replies:
+            if type(reply.work) is Fetch:
+                reply.result = Result(gradients=(reply.work.vector,))
+        if replies := [reply for reply in replies if reply.result is None]:
+            for reply, result in zip(replies, await Compute([self._task(reply) for reply in replies]), strict=True):
+                if type(reply.work) is Gradient and reply.work.mix:
+                    result.gradients = (weighted_sum(result.gradients, reply.work.mix),)
+                reply.result = result
+
+    def _task(self, reply: Reply) -> Task:
+        assert self.instance is not None
+        work, buffers = (reply.download.work, reply.download.buffers) if reply.download else (reply.work, reply.buffers)
+        job = reply.job
+        if isinstance(work, Descend):
+            if work.own_shift is not None:
+                shift = work.own_shift if work.shift is None else work.shift + work.own_shift
+                work = replace(work, shift=shift, own_shift=None)
+            if job.finish_by is not None:
+                other_calls = work.passes(self.samples[job.client])[0] - work.steps
+                work = replace(work, steps=max(0, int(job.steps - other_calls)))
+        assert not isinstance(work, Fetch)
+        return Task(self.instance, self.seed, job.client, job.number, work, buffers)
+
+
+def _refuse_if_combined_apart(used: list[Reply]) -> None:
+    if any(not isinstance(reply.work, Loss) for reply in used):
+        raise InputError(
+            "`combine` would have no effect, as this method adds up its replies itself: "
+            "have it call `fed.aggregate(replies, weights)`, or leave the key out"
+        )
