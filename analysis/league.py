@@ -20,8 +20,8 @@ from fedsim_des.algorithms.time_aware.method import Part
 from fedsim_des.analysis.intervals import Interval, Sample, ratio, typical
 from fedsim_des.core.options import plain
 from fedsim_des.scenario.loading import load
-from fedsim_des.study.study import Study
-from fedsim_des.study.tuning import tuning_seeds
+from fedsim_des.study.planning.study import Study
+from fedsim_des.study.planning.tuning import tuning_seeds
 
 FAMILIES = ("simulation-1", "prototype", "lenet", "links", "diurnal", "slow-classes")
 OURS = "time_aware"

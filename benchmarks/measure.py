@@ -25,10 +25,10 @@ import fedsim_des as fd
 PARTS = {
     "evaluation": ["engine.engine:Engine.evaluate"],
     "checkpoints": [
-        "study.run:Run.snapshot",
-        "study.folder:Folder.commit",
-        "study.driver:Driver.__init__",
-        "study.run:Run.restore",
+        "study.executing.run:Run.snapshot",
+        "study.storing.folder:Folder.commit",
+        "study.executing.driver:Driver.__init__",
+        "study.executing.run:Run.restore",
     ],
 }
 """Where the time of each part of a run goes. Checkpoints are charged with the first set-up and all files, too."""

@@ -100,7 +100,7 @@ def check(
     with _loading():
         from fedsim_des.scenario.loading import load
         from fedsim_des.study.checking import overview
-        from fedsim_des.study.study import Study
+        from fedsim_des.study.planning.study import Study
 
     points = load(scenario, overrides or ())
     only_timing = points[0].scenario.problem is None

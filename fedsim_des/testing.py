@@ -27,9 +27,9 @@ from fedsim_des.federation.messages import Message
 from fedsim_des.scenario.editing import merge
 from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.methods import build_method
-from fedsim_des.study import checkpoint
-from fedsim_des.study.driver import Driver
-from fedsim_des.study.setup import prepare
+from fedsim_des.study.executing.driver import Driver
+from fedsim_des.study.planning.setup import prepare
+from fedsim_des.study.storing import checkpoint
 
 SEEDS = (0, 1)
 DEFAULTS = {"cohort": 3, "concurrency": 3, "buffer": 2, "local_steps": 2, "batch_size": 8, "lr": 0.02}

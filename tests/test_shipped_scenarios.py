@@ -4,7 +4,7 @@ import pytest
 
 from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.packaged import packaged
-from fedsim_des.study.study import Study
+from fedsim_des.study.planning.study import Study
 
 
 def needs_files(path):

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import State, check_cohort
-from fedsim_des.algorithms.shared.estimators import Estimate, Sarah
+from fedsim_des.algorithms.shared.estimators import GradientEstimate, Sarah
 from fedsim_des.algorithms.shared.local import LocalTraining
 from fedsim_des.algorithms.shared.polls import Poll, ask_random
 from fedsim_des.core.errors import InputError
@@ -17,7 +17,7 @@ from fedsim_des.federation.setting import Setting
 
 @dataclass
 class SaberState(State):
-    estimate: Estimate
+    estimate: GradientEstimate
 
 
 class Saber(LocalTraining, kind="saber"):
@@ -61,7 +61,7 @@ class Saber(LocalTraining, kind="saber"):
         return 2 * setting.clients
 
     async def init(self, fed: Federation) -> SaberState:
-        return SaberState(fed.model.x, Estimate((await self._poll(fed).everyone(fed.model.x)).mean()))
+        return SaberState(fed.model.x, GradientEstimate((await self._poll(fed).everyone(fed.model.x)).mean()))
 
     async def step(self, state: SaberState, fed: Federation) -> SaberState:
         (solved,) = await ask_random(fed, 1, self.descent(fed, state.x, prox=self.prox, recentre=state.estimate.g))

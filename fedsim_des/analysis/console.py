@@ -12,7 +12,7 @@ from fedsim_des.analysis.folder import Folder
 from fedsim_des.analysis.notes import run_notes, study_notes
 from fedsim_des.analysis.tables import main_table, setup_table, tuning_table
 from fedsim_des.analysis.verdict import verdict
-from fedsim_des.analysis.wording import Table
+from fedsim_des.analysis.wording import TextTable
 
 _LEAST_NAME = 14
 
@@ -36,7 +36,7 @@ def print_summary(results: Folder, console: Console) -> None:
     _print_notes(study_notes(results), console)
 
 
-def _print_table(table: Table, console: Console) -> None:
+def _print_table(table: TextTable, console: Console) -> None:
     rows, widths = table.rows, _widths(table.header, table.rows)
     if min(widths[0], _LEAST_NAME) + sum(width + 2 for width in widths[1:]) > console.width:
         rows = [[name, *(cell.replace(" [", "\n[") for cell in cells)] for name, *cells in rows]

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from matplotlib import rc_context
 
+from fedsim_des.analysis.analyses import Analyses
 from fedsim_des.analysis.comparison import Comparison, comparisons
 from fedsim_des.analysis.latex import latex_table
-from fedsim_des.analysis.results import Results
 from fedsim_des.analysis.sections import SECTIONS, Picture, overview
 from fedsim_des.analysis.tables import main_table
 from fedsim_des.core.errors import InputError
 
 
-def export(results: Results, folder: str | Path) -> list[Path]:
+def export(results: Analyses, folder: str | Path) -> list[Path]:
     """Write `summary.csv`, `summary.tex`, a PDF of each of the report's figures, and `trace.json`; return the files.
 
     The trace is of the run in the report's first timeline.
@@ -41,7 +41,7 @@ def export(results: Results, folder: str | Path) -> list[Path]:
     return files
 
 
-def _pictures(results: Results, compared: list[Comparison]) -> Iterator[tuple[str, Picture]]:
+def _pictures(results: Analyses, compared: list[Comparison]) -> Iterator[tuple[str, Picture]]:
     yield from ((picture.name, picture) for picture in overview(results))
     for comparison in compared:
         prefix = f"point-{comparison.point}-" if results.sweep else ""

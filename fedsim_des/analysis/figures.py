@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from textwrap import fill
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,18 +12,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
+from fedsim_des.analysis.activity import PHASES, TIMES, Activity, phase_edges
 from fedsim_des.analysis.comparison import loses_target
-from fedsim_des.analysis.folder import Point
+from fedsim_des.analysis.curves import curves
+from fedsim_des.analysis.folder import Folder, WhichPoint
 from fedsim_des.analysis.pace import unlike_rounds
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
 from fedsim_des.analysis.summary import compared_amounts, summary
 from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
 from fedsim_des.analysis.wording import plain, point_name
 from fedsim_des.core.errors import InputError, unknown
-
-if TYPE_CHECKING:
-    from fedsim_des.analysis.results import Results
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; dashes separate methods that share one.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
@@ -36,13 +34,13 @@ _WIDTH = 4.8
 class Plots:
     """The figures of a study. With a sweep, `point` picks the sweep point to draw."""
 
-    def __init__(self, results: "Results") -> None:
+    def __init__(self, results: Folder) -> None:
         self._results = results
 
-    def curves(self, metric: str = "train_loss", x: str = "time", point: Point = None) -> Figure:
+    def curves(self, metric: str = "train_loss", x: str = "time", point: WhichPoint = None) -> Figure:
         """A metric against time, cost, local cost, rounds, energy, money or bytes: medians, and quartiles shaded."""
         index = self._results.point_index(point)
-        rows = self._results.rows_at(self._results.curves(metric, x), index).replace([np.inf, -np.inf], np.nan)
+        rows = self._results.rows_at(curves(self._results, metric, x), index).replace([np.inf, -np.inf], np.nan)
         figure, axes = _figure(3)
         lines, marks, shade = {}, {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
         for method, own in rows.groupby("method", sort=False):
@@ -76,7 +74,7 @@ class Plots:
         _legend(figure, lines | marks)
         return figure
 
-    def comparison(self, measure: str = "time", target: Wanted = None, point: Point = None) -> Figure:
+    def comparison(self, measure: str = "time", target: Wanted = None, point: WhichPoint = None) -> Figure:
         """Each method's amount to the target, with its 95% interval and a mark for every seed."""
         runs = self._results.rows_at(compared_amounts(self._results, target), point).query("not left_out")
         rows, column = self._estimates(measure, target)
@@ -140,9 +138,9 @@ class Plots:
         _legend(figure, lines | marks)
         return figure
 
-    def time_breakdown(self, point: Point = None) -> Figure:
+    def time_breakdown(self, point: WhichPoint = None) -> Figure:
         """Where the time of a mean job went."""
-        rows = self._results.rows_at(self._results.activity.time_breakdown(), point)
+        rows = self._results.rows_at(Activity(self._results).time_breakdown(), point)
         figure, axes = _rows_figure(rows["method"])
         left, bars = np.zeros(len(rows)), {}
         for phase, colour in _PHASE_COLOURS.items():
@@ -153,14 +151,14 @@ class Plots:
         _legend(figure, bars)
         return figure
 
-    def sampling(self, method: str, seed: int | None = None, point: Point = None) -> Figure:
+    def sampling(self, method: str, seed: int | None = None, point: WhichPoint = None) -> Figure:
         """A run's last recorded q, against the clients' times and against their importance."""
         rows = last_distribution(self._results, self._results.run_index(method, seed, point))
         if rows.empty:
             raise InputError(f"'{method}' recorded no q: the samplers `statistical` and `adaptive` do")
         return distribution_figure(rows)
 
-    def timeline(self, method: str, seed: int | None = None, point: Point = None, jobs: int = 60) -> Figure:
+    def timeline(self, method: str, seed: int | None = None, point: WhichPoint = None, jobs: int = 60) -> Figure:
         """The first `jobs` jobs of a run, a row for each client that had one."""
         run = self._results.run_index(method, seed, point)
         batches = self._results.scan("jobs", [*TIMES, "client", "outcome"], run)
@@ -196,7 +194,7 @@ class Plots:
         figure.axes[0].set_title(_label(point_name(results, point), 55), size=9)
         return figure
 
-    def progress(self, point: Point = None) -> Figure:
+    def progress(self, point: WhichPoint = None) -> Figure:
         """Rounds done against simulated time, a line for each of the first 20 seeds."""
         rows = self._results.rows_at(self._results.metrics, point)
         rows = rows[rows["seed"].isin(rows["seed"].unique()[:20])]

@@ -29,7 +29,7 @@ from fedsim_des.core.stored import (
 from fedsim_des.core.tables import COLUMNS, FORMAT_VERSION, point_id, swept_value
 from fedsim_des.core.units import parse_quantity
 
-Point = Mapping[str, Any] | int | None
+WhichPoint = Mapping[str, Any] | int | None
 """A sweep point: enough of its values to single it out, or its position. None will do if there is only one."""
 
 FAILED = ("diverged", "stalled", "error")
@@ -53,7 +53,7 @@ def remembered(analysis: Callable[_Arguments, pd.DataFrame]) -> Callable[_Argume
     return recall
 
 
-class Case(NamedTuple):
+class CaseRuns(NamedTuple):
     """One method at one sweep point, and the positions of its runs in the `runs` table."""
 
     point: int
@@ -111,12 +111,12 @@ class Folder:
         return rows.take(np.argsort(self._codes(rows), kind="stable")).to_pandas()
 
     @cached_property
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[CaseRuns]:
         """Each method at each sweep point that has a run, in the scenario's order."""
         found, starts = np.unique(self._run_codes // len(self._seeds), return_index=True)
         runs = np.split(np.arange(len(self.runs)), starts[1:])
         width = len(self.methods)
-        return [Case(int(code) // width, self.methods[code % width], runs[i]) for i, code in enumerate(found)]
+        return [CaseRuns(int(code) // width, self.methods[code % width], runs[i]) for i, code in enumerate(found)]
 
     @property
     def metric_names(self) -> list[str]:
@@ -136,7 +136,7 @@ class Folder:
             else None
         )
 
-    def point_index(self, point: Point) -> int:
+    def point_index(self, point: WhichPoint) -> int:
         """The position of a sweep point."""
         if isinstance(point, int | np.integer):
             matches = [int(point)] if 0 <= point < len(self.points) else []
@@ -149,7 +149,7 @@ class Folder:
             raise InputError(f"point={point} fits {len(matches)} sweep points. Give one such as: {choices}")
         return matches[0]
 
-    def case(self, method: str, point: Point = None) -> Case:
+    def case(self, method: str, point: WhichPoint = None) -> CaseRuns:
         """The runs of one method at one sweep point."""
         index = self.point_index(point)
         if method not in self.points[index]["methods"]:
@@ -159,7 +159,7 @@ class Folder:
                 return case
         raise InputError(f"'{method}' has no finished run in {self.folder}")
 
-    def run_index(self, method: str, seed: int | None = None, point: Point = None) -> int:
+    def run_index(self, method: str, seed: int | None = None, point: WhichPoint = None) -> int:
         """The position of a run in `runs`; of the method's first, if `seed` is None."""
         runs = self.case(method, point).runs
         seeds = self.runs["seed"].iloc[runs].tolist()
@@ -171,7 +171,7 @@ class Folder:
         """The sweep point of each row of a frame that has the swept columns."""
         return self._codes(self._key_table(frame)) // (len(self.methods) * len(self._seeds))
 
-    def rows_at(self, frame: pd.DataFrame, point: Point) -> pd.DataFrame:
+    def rows_at(self, frame: pd.DataFrame, point: WhichPoint) -> pd.DataFrame:
         """Those rows of a frame with the swept columns that belong to one sweep point."""
         return frame[self.points_of(frame) == self.point_index(point)]
 

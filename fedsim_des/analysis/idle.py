@@ -27,7 +27,7 @@ def likely_cause(jobs: pd.Series, method: dict[str, Any]) -> str:
         return "It sent no job: no client was online, or the budget does not cover one contact."
     if not jobs["used"] and jobs["late"] > jobs["dropped"]:
         return "No reply came in time: raise its `deadline`."
-    if method.get("algorithm") == "icgm" and options.get("start") == "full":
+    if options.get("start") == "full":
         return (
             "It starts by hearing from every client, and waits for slow and offline ones: "
             "set `start: cheap` and a `cohort`, or raise the budget in `stop`."

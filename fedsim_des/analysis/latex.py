@@ -5,7 +5,7 @@ import re
 import unicodedata
 from itertools import count
 
-from fedsim_des.analysis.wording import Table
+from fedsim_des.analysis.wording import TextTable
 
 _SMALL = "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma sigma tau"
 _SMALL += " upsilon varphi chi psi omega"
@@ -35,7 +35,7 @@ _ACCENTS = dict(zip(_MARKS, "`'^~=u.\"rHvdc", strict=True))
 _SCRIPTS = {"<super>": "textsuperscript", "<sub>": "textsubscript"}
 
 
-def latex_table(table: Table, title: str = "") -> str:
+def latex_table(table: TextTable, title: str = "") -> str:
     # The braces keep a name that starts with [ or * from being read as an option of the line break before it.
     header, *rows = (
         " & ".join(["{" + escape(name) + "}", *map(escape, cells)]) + r" \\"

@@ -44,7 +44,7 @@ def with_prices(point: Mapping[str, Any], prices: Mapping[str, float]) -> dict[s
     return {**point, "costs": {**point["costs"], **prices}}
 
 
-class Ledger:
+class ContactCounts:
     """For every cost in `runs` and `metrics`, how many contacts of each strategy it paid for."""
 
     def __init__(self, folder: Folder) -> None:

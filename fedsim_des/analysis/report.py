@@ -8,9 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from fedsim_des.analysis.analyses import Analyses
 from fedsim_des.analysis.comparison import comparisons
 from fedsim_des.analysis.notes import run_notes, study_notes
-from fedsim_des.analysis.results import Results
 from fedsim_des.analysis.sections import SECTIONS, Picture, overview, tables
 from fedsim_des.analysis.verdict import sweep_verdict, verdict
 
@@ -18,7 +18,7 @@ _DETAILED_POINTS = 4
 """Later sweep points get their verdict and table only, so that a large sweep's report stays quick and small."""
 
 
-def write_report(results: Results) -> Path:
+def write_report(results: Analyses) -> Path:
     """Write `report.html` and `loss.png` into the result folder, and return the report's path."""
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     environment.filters |= {"svg": _data_address, "verdict": verdict, "notes": run_notes}

@@ -1,74 +1,36 @@
 """`Results`: what `fedsim_des.run` and `fedsim_des.load` return."""
 
-import warnings
-from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cached_property
 from math import inf, nan
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 
 from fedsim_des.analysis import prices
-from fedsim_des.analysis.activity import Activity
-from fedsim_des.analysis.curves import curves
-from fedsim_des.analysis.folder import Folder, Point
+from fedsim_des.analysis.analyses import Analyses
+from fedsim_des.analysis.folder import WhichPoint
 from fedsim_des.analysis.scaler import Scaler
-from fedsim_des.analysis.summary import paired, speedup, summary
-from fedsim_des.analysis.targets import Wanted, to_target
-from fedsim_des.analysis.trace import chrome_trace
-from fedsim_des.core.errors import InputError, InputWarning
+from fedsim_des.analysis.summary import paired
+from fedsim_des.analysis.targets import Wanted
+from fedsim_des.core.errors import InputError
 from fedsim_des.core.stored import naming_damage
 from fedsim_des.core.tables import model_path, point_id
 
 if TYPE_CHECKING:
     import torch
 
-    from fedsim_des.analysis.figures import Plots
 
-
-_Analysis = TypeVar("_Analysis", bound=Callable[..., pd.DataFrame])
-
-
-def _warning_if_unfinished(analysis: _Analysis) -> _Analysis:
-    @wraps(analysis)
-    def warned(folder: Folder, *args: Any, **options: Any) -> pd.DataFrame:
-        if missing := folder.unfinished:
-            warnings.warn(missing, InputWarning, stacklevel=2)
-        return analysis(folder, *args, **options)
-
-    return cast(_Analysis, warned)
-
-
-class Results(Folder):
-    """A study's tables, read when first used, and the analyses of them."""
+class Results(Analyses):
+    """A study's tables, read when first used, the analyses of them, and the models that it trained."""
 
     def __repr__(self) -> str:
         return f"<Results of '{self.manifest['name']}' in {self.folder}: {', '.join(self.methods)}>"
 
-    summary = _warning_if_unfinished(summary)
-    speedup = _warning_if_unfinished(speedup)
-    to_target = to_target
-    curves = curves
-    cost_by_strategy = prices.cost_by_strategy
-    chrome_trace = chrome_trace
-
-    @cached_property
-    def activity(self) -> Activity:
-        """What the clients did: `time_breakdown`, `stragglers`, `waste`, `participation`, `fairness` and `groups`."""
-        return Activity(self)
-
-    @cached_property
-    def plot(self) -> "Plots":
-        """Figures: `curves`, `comparison`, `sweep`, `time_breakdown`, `timeline`, `sampling` and more."""
-        from fedsim_des.analysis.figures import Plots
-
-        return Plots(self)
-
-    def model(self, method: str, seed: int | None = None, point: Point = None) -> dict[str, "torch.Tensor"]:
+    def model(self, method: str, seed: int | None = None, point: WhichPoint = None) -> dict[str, "torch.Tensor"]:
         """The final `state_dict` of a run; by default, of the first seed."""
         run = self.runs.iloc[self.run_index(method, seed, point)]
         path = model_path(self.folder, self.points[self.point_index(point)]["values"], method, int(run["seed"]))
@@ -80,12 +42,12 @@ class Results(Folder):
         with naming_damage(path):
             return load_file(path)
 
-    def scaler(self, seed: int | None = None, point: Point = None) -> Scaler:
+    def scaler(self, seed: int | None = None, point: WhichPoint = None) -> Scaler:
         """The `mean` and `scale` that `standardize` used for a seed. Its `transform` turns raw rows into inputs."""
         with naming_damage(path := self._instance_file("scaler", seed, point)):
             return Scaler(path)
 
-    def rows(self, seed: int | None = None, point: Point = None) -> pd.DataFrame:
+    def rows(self, seed: int | None = None, point: WhichPoint = None) -> pd.DataFrame:
         """The `split` and the `client` that a seed gave each row of the data, in the data's own order.
 
         Rows of the data's own test split follow the others: `source` tells them apart, and `row` counts in each.
@@ -94,11 +56,11 @@ class Results(Folder):
             rows = pq.read_table(path, page_checksum_verification=True)
         return rows.to_pandas().astype({"source": str, "split": str})
 
-    def class_names(self, point: Point = None) -> list[Any] | None:
+    def class_names(self, point: WhichPoint = None) -> list[Any] | None:
         """The data's label for each class, in the order of the model's outputs; None if they have no names."""
         return self._names("class_names", point)
 
-    def feature_names(self, point: Point = None) -> list[str] | None:
+    def feature_names(self, point: WhichPoint = None) -> list[str] | None:
         """For a table, the column behind each of the model's inputs; otherwise None."""
         return self._names("feature_names", point)
 
@@ -113,7 +75,7 @@ class Results(Folder):
                 raise InputError(f"the {strategy} price must be a finite number from 0, not {price!r}")
         return _Repriced(self, changed)
 
-    def crossover(self, first: str, second: str, target: Wanted = None, point: Point = None) -> pd.Series:
+    def crossover(self, first: str, second: str, target: Wanted = None, point: WhichPoint = None) -> pd.Series:
         """The `ratio` C_A/C_R at which two methods cost the same to the target, and which is cheaper on each side.
 
         C_R and the delegate's price stay as they are. The ratio is NaN if one is cheaper from 0.001 to 1,000,000.
@@ -148,12 +110,12 @@ class Results(Folder):
 
         return export(self, folder)
 
-    def _names(self, key: str, point: Point) -> list[Any] | None:
+    def _names(self, key: str, point: WhichPoint) -> list[Any] | None:
         """A sweep needs no `point` if its points agree."""
         names = [each.get(key) for each in self.points]
         return names[0 if point is None and names.count(names[0]) == len(names) else self.point_index(point)]
 
-    def _instance_file(self, kind: str, seed: int | None, point: Point) -> Path:
+    def _instance_file(self, kind: str, seed: int | None, point: WhichPoint) -> Path:
         """A sweep needs no `point` if its points agree."""
         seed = self._seeds[0] if seed is None else seed
         if seed not in self._seeds:
@@ -176,14 +138,14 @@ class Results(Folder):
         raise InputError(f"no rows or scaler were saved for seed {seed}: {cause}")
 
     @cached_property
-    def _ledger(self) -> prices.Ledger:
-        return prices.Ledger(self)
+    def _counts(self) -> prices.ContactCounts:
+        return prices.ContactCounts(self)
 
 
 class _Repriced(Results):
     def __init__(self, source: Results, changed: dict[str, float]) -> None:
         super().__init__(source.folder)
-        self._source, self._ledger, self._datasets = source, source._ledger, source._datasets
+        self._source, self._counts, self._datasets = source, source._counts, source._datasets
         self.points = [prices.with_prices(point, changed) for point in source.points]
         # A failed run counts as having spent the budget, so the budget must be in the new prices too.
         at = source.points_of(source.runs)
@@ -199,5 +161,5 @@ class _Repriced(Results):
         if name == "contacts":
             return rows.assign(cost=prices.contact_costs(self, rows))
         each = prices.prices_of(self, rows)
-        units = {column: counts for (table, column), counts in self._ledger.units.items() if table == name}
+        units = {column: counts for (table, column), counts in self._counts.units.items() if table == name}
         return rows.assign(**{column: (counts * each).sum(axis=1) for column, counts in units.items()})

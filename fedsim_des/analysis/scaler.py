@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.problems.instance import Layout, Moments
+from fedsim_des.problems.instance import InputEncoding, Moments
 from fedsim_des.problems.scaling import apply
 
 
@@ -21,7 +21,11 @@ class Scaler(dict[str, NDArray]):
     def __init__(self, path: Path) -> None:
         with safe_open(path, "np") as file:
             inputs = json.loads(file.metadata()["inputs"])
-            self._layout, self._dtype, self._features = Layout(**inputs["layout"]), inputs["dtype"], inputs["features"]
+            self._layout, self._dtype, self._features = (
+                InputEncoding(**inputs["layout"]),
+                inputs["dtype"],
+                inputs["features"],
+            )
             width = self._layout.shape[-1] if len(self._layout.shape) == 1 else 1
             super().__init__(mean=np.zeros(width), scale=np.ones(width))
             self.update((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118

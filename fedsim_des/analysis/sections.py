@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fedsim_des.analysis.analyses import Analyses
 from fedsim_des.analysis.comparison import Comparison
-from fedsim_des.analysis.results import Results
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
 from fedsim_des.analysis.tables import leads_table, main_table, setup_table, tuning_table
-from fedsim_des.analysis.wording import Table, number, percent, plain
+from fedsim_des.analysis.wording import TextTable, number, percent, plain
 from fedsim_des.core.tables import COLUMNS
 
 
@@ -22,17 +22,17 @@ class Picture(NamedTuple):
     figure: Figure
 
 
-Blocks = Iterator[Picture | Table]
+Blocks = Iterator[Picture | TextTable]
 
 
-def tables(comparison: Comparison) -> Iterator[Table]:
+def tables(comparison: Comparison) -> Iterator[TextTable]:
     """The tables that every sweep point gets."""
     yield main_table(comparison)
     if tuning := tuning_table(comparison):
         yield tuning
 
 
-def answer(results: Results, comparison: Comparison) -> Blocks:
+def answer(results: Analyses, comparison: Comparison) -> Blocks:
     yield from tables(comparison)
     if comparison.target:
         for measure in dict.fromkeys([comparison.measure, "cost"]):
@@ -42,7 +42,7 @@ def answer(results: Results, comparison: Comparison) -> Blocks:
         yield leads_table(comparison)
 
 
-def curves(results: Results, comparison: Comparison) -> Blocks:
+def curves(results: Analyses, comparison: Comparison) -> Blocks:
     metrics, point = results.metric_names, comparison.point
     if not comparison.metric:
         yield Picture("rounds", "Rounds done by each seed.", results.plot.progress(point))
@@ -55,7 +55,7 @@ def curves(results: Results, comparison: Comparison) -> Blocks:
         yield Picture(f"{metric}-{x}", caption, results.plot.curves(metric, x, point))
 
 
-def time_spent(results: Results, comparison: Comparison) -> Blocks:
+def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
     if comparison.measure != "time":
         return
     caption = "A mean job. Waiting is the time from its end until the server stops waiting for the others."
@@ -78,10 +78,10 @@ def time_spent(results: Results, comparison: Comparison) -> Blocks:
         for row in held.itertuples()
     ]
     caption = "The clients that held that run up longest, by being the slowest of a contact."
-    yield Table(caption, ["client", "group", "contacts", "seconds", "share of contact time"], rows, 2)
+    yield TextTable(caption, ["client", "group", "contacts", "seconds", "share of contact time"], rows, 2)
 
 
-def clients(results: Results, comparison: Comparison) -> Blocks:
+def clients(results: Analyses, comparison: Comparison) -> Blocks:
     shares = pd.concat([results.activity.fairness(), results.activity.waste().drop(columns=results.keys)], axis=1)
     shares = results.rows_at(shares, comparison.point)
     names = {"coverage": "clients used", "jain": "evenness", "slowest_tenth": "held up by a tenth"}
@@ -99,14 +99,14 @@ def clients(results: Results, comparison: Comparison) -> Blocks:
         yield _percentages("Each group's shares under each method.", groups, ["method", "group"], names)
 
 
-def sampling(results: Results, comparison: Comparison) -> Blocks:
+def sampling(results: Analyses, comparison: Comparison) -> Blocks:
     for index, case in enumerate(results.cases):
         if case.point == comparison.point and len(rows := last_distribution(results, case.runs[0])):
             caption = f"{plain(case.method)}: a dot for each client of the first seed, with the server's estimates."
             yield Picture(f"sampling-{index}", caption, distribution_figure(rows))
 
 
-def setup(results: Results, comparison: Comparison) -> Blocks:
+def setup(results: Analyses, comparison: Comparison) -> Blocks:
     yield setup_table(comparison)
     fleet = results.rows_at(results.clients, comparison.point)
     drawn = [
@@ -119,10 +119,10 @@ def setup(results: Results, comparison: Comparison) -> Blocks:
             if own[name].notna().any() and own[name].any():
                 rows.append(["", plain(name), *(number(own[name].quantile(q, "nearest")) for q in (0.5, 0.05, 0.95))])
     caption = "The fleet as drawn, over all seeds, in seconds and bytes."
-    yield Table(caption, ["group", "property", "median", "5th percentile", "95th percentile"], rows, 2)
+    yield TextTable(caption, ["group", "property", "median", "5th percentile", "95th percentile"], rows, 2)
 
 
-SECTIONS: dict[str, Callable[[Results, Comparison], Blocks]] = {
+SECTIONS: dict[str, Callable[[Analyses, Comparison], Blocks]] = {
     "Comparison": answer,
     "Curves": curves,
     "Where the time went": time_spent,
@@ -132,7 +132,7 @@ SECTIONS: dict[str, Callable[[Results, Comparison], Blocks]] = {
 }
 
 
-def overview(results: Results) -> Iterator[Picture]:
+def overview(results: Analyses) -> Iterator[Picture]:
     """The figures that span a sweep."""
     if len(results.points) > 1 and results.cases:
         for measure in ("time", "cost"):
@@ -140,6 +140,6 @@ def overview(results: Results) -> Iterator[Picture]:
             yield Picture(f"sweep-{measure}", caption, results.plot.sweep(measure))
 
 
-def _percentages(caption: str, rows: pd.DataFrame, labels: list[str], names: dict[str, str]) -> Table:
+def _percentages(caption: str, rows: pd.DataFrame, labels: list[str], names: dict[str, str]) -> TextTable:
     cells = pd.concat([rows[labels].map(plain), rows[list(names)].map(percent)], axis=1)
-    return Table(caption, [*labels, *names.values()], cells.to_numpy().tolist(), len(labels))
+    return TextTable(caption, [*labels, *names.values()], cells.to_numpy().tolist(), len(labels))

@@ -7,12 +7,12 @@ import pandas as pd
 from fedsim_des.analysis.comparison import Comparison, Row
 from fedsim_des.analysis.prices import STRATEGIES
 from fedsim_des.analysis.treatment import trials
-from fedsim_des.analysis.wording import Table, interval, number, plain
+from fedsim_des.analysis.wording import TextTable, interval, number, plain
 
 _HEADINGS = {"_to_target": "to target", "_per_round": "a round", "_per_reply": "a reply"}
 
 
-def main_table(comparison: Comparison) -> Table:
+def main_table(comparison: Comparison) -> TextTable:
     """Time and cost with their intervals, and the seeds that missed the target or lost it."""
     target, suffix, missed = comparison.target, comparison.suffix, comparison.missed
     rows = comparison.rows.to_dict("records")
@@ -32,10 +32,10 @@ def main_table(comparison: Comparison) -> Table:
         finals = comparison.rows[f"final_{comparison.metric}"]
         columns[f"final {comparison.metric}"] = [f"{value:.4g}" if isfinite(value) else "-" for value in finals]
     cells_by_row = [list(cells) for cells in zip(*columns.values(), strict=True)]
-    return Table(_caption(comparison, cells_by_row, "lost" in columns), list(columns), cells_by_row)
+    return TextTable(_caption(comparison, cells_by_row, "lost" in columns), list(columns), cells_by_row)
 
 
-def leads_table(comparison: Comparison) -> Table:
+def leads_table(comparison: Comparison) -> TextTable:
     """The leader's paired speed-up over each other method."""
     rows, best = [], comparison.best[comparison.column]
     for rival, lead in zip(comparison.rivals, comparison.leads.values(), strict=True):
@@ -46,10 +46,10 @@ def leads_table(comparison: Comparison) -> Table:
         f"How many times less {comparison.measure} {plain(comparison.leader)} needs, paired by seed [95% interval]."
     )
     caption += " After >, missed seeds count as arriving as they stopped." * any(row[1][0] == ">" for row in rows)
-    return Table(caption, ["against", "speed-up", "seeds won"], rows)
+    return TextTable(caption, ["against", "speed-up", "seeds won"], rows)
 
 
-def setup_table(comparison: Comparison) -> Table:
+def setup_table(comparison: Comparison) -> TextTable:
     """What each method is, and its cost by strategy."""
     options = [name for name in ("algorithm", "sampler", "aggregation") if comparison.rows[name].notna().any()]
     paid = [strategy for strategy in STRATEGIES if (comparison.rows[f"cost_{strategy}"] > 0).any()]
@@ -61,10 +61,10 @@ def setup_table(comparison: Comparison) -> Table:
         for row in comparison.rows.to_dict("records")
     ]
     caption = "Each strategy's column is the mean cost of its contacts in a whole run." if paid else ""
-    return Table(caption, ["method", *options, *paid], rows, 1 + len(options))
+    return TextTable(caption, ["method", *options, *paid], rows, 1 + len(options))
 
 
-def tuning_table(comparison: Comparison) -> Table | None:
+def tuning_table(comparison: Comparison) -> TextTable | None:
     """The setting that tuning chose for each method, if it chose any."""
     if comparison.rows["tuned"].isna().all():
         return None
@@ -73,7 +73,9 @@ def tuning_table(comparison: Comparison) -> Table | None:
         [plain(name), "not tuned" if pd.isna(setting) else plain(setting), str(trials(methods[name]))]
         for name, setting in zip(comparison.rows["method"], comparison.rows["tuned"], strict=True)
     ]
-    return Table("Settings are chosen on seeds of their own.", ["method", "tuned setting", "settings tried"], rows, 2)
+    return TextTable(
+        "Settings are chosen on seeds of their own.", ["method", "tuned setting", "settings tried"], rows, 2
+    )
 
 
 def _cell(row: Row, column: str, cut_short: bool) -> str:

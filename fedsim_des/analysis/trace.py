@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 
 from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
-from fedsim_des.analysis.folder import Folder, Point
+from fedsim_des.analysis.folder import Folder, WhichPoint
 
 _SERVER, _CLIENTS = 1, 2
 Events = Iterator[dict[str, Any]]
 
 
-def chrome_trace(folder: Folder, path: str | Path, method: str, seed: int | None = None, point: Point = None) -> Path:
+def chrome_trace(
+    folder: Folder, path: str | Path, method: str, seed: int | None = None, point: WhichPoint = None
+) -> Path:
     """Write a run's contacts, metrics and jobs to `path`, with a track for each client that had a job."""
     run = folder.run_index(method, seed, point)
     path = Path(path).expanduser()

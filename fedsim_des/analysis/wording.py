@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fedsim_des.analysis.folder import Folder
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """Cells as text. The first `labels` columns name a row; the rest hold numbers."""
 
     caption: str

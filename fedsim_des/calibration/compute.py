@@ -9,7 +9,7 @@ from fedsim_des.calibration.fitting import filled, line, varies
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeFit:
     unit: str | None
     """`steps` or `samples`; None if the log has neither."""
     overhead: np.ndarray
@@ -26,7 +26,7 @@ class Compute:
     """The factor by which first jobs were slower, if they were left out for it."""
 
 
-def fit_compute(jobs: pd.DataFrame, clients: int, overhead: np.ndarray) -> Compute:
+def fit_compute(jobs: pd.DataFrame, clients: int, overhead: np.ndarray) -> ComputeFit:
     """Fit `compute_s`. `overhead` is known beforehand, where it is not NaN."""
     jobs = jobs.assign(first=~jobs.duplicated(["run", "client"])).dropna(subset="compute_s")
     units: list[str | None] = [unit for unit in ("steps", "samples") if jobs[unit].gt(0).any()]
@@ -35,13 +35,13 @@ def fit_compute(jobs: pd.DataFrame, clients: int, overhead: np.ndarray) -> Compu
     return fits[-1] if _error(fits[-1], jobs) < 0.9 * _error(fits[0], jobs) else fits[0]
 
 
-def _error(fit: Compute, jobs: pd.DataFrame) -> float:
+def _error(fit: ComputeFit, jobs: pd.DataFrame) -> float:
     client, work = jobs["client"].to_numpy(), jobs[fit.unit] if fit.unit else 1
     fitted = fit.overhead[client] + fit.each[client] * work
     return float(np.log((jobs["compute_s"] + 1e-4) / (fitted + 1e-4)).abs().mean()) + 0.005
 
 
-def _fit(jobs: pd.DataFrame, clients: int, unit: str | None, given: np.ndarray) -> Compute:
+def _fit(jobs: pd.DataFrame, clients: int, unit: str | None, given: np.ndarray) -> ComputeFit:
     jobs = jobs.assign(work=jobs[unit] if unit else 1.0)
     client, seconds, first = (jobs[column].to_numpy() for column in ("client", "compute_s", "first"))
 
@@ -73,7 +73,7 @@ def _fit(jobs: pd.DataFrame, clients: int, unit: str | None, given: np.ndarray) 
     steady = _explains(working[usual], extra[usual]) > _explains((fixed + working)[usual], extra[usual]) + 3
     if steady:
         found = np.log(np.maximum(1 + extra / np.maximum(working, 1e-12), 0.1))
-    return Compute(unit, lines[0], lines[1], lines[2], pd.Series(found, client)[usual], steady, stragglers, warm_up)
+    return ComputeFit(unit, lines[0], lines[1], lines[2], pd.Series(found, client)[usual], steady, stragglers, warm_up)
 
 
 def _explains(scales: np.ndarray, deviations: np.ndarray) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BeforeValidator, field_validator
 
-from fedsim_des.calibration.compute import Compute, fit_compute
+from fedsim_des.calibration.compute import ComputeFit, fit_compute
 from fedsim_des.calibration.fitting import filled, line, varies
 from fedsim_des.calibration.log import Log
 from fedsim_des.calibration.network import SHARED, SIZES, Network, Transfers, fit_network, unhindered
@@ -58,7 +58,7 @@ class Deployment:
     network: Network
     latency_known: bool
     """Whether it was given, or the transfers show it."""
-    compute: Compute
+    compute: ComputeFit
 
 
 def fit_deployment(log: Log, known: Known) -> Deployment:
@@ -135,7 +135,9 @@ def _part_totals(jobs: pd.DataFrame, transfers: Transfers, network: Network) -> 
     return network, (rest - moving).clip(lower=0)
 
 
-def _slowest(late: np.ndarray, transfers: Transfers, network: Network, compute: Compute) -> tuple[Network, Compute]:
+def _slowest(
+    late: np.ndarray, transfers: Transfers, network: Network, compute: ComputeFit
+) -> tuple[Network, ComputeFit]:
     """A client that was always cut off is no typical one: it takes the slowest figure for the phases that it missed."""
     pace, each = network.pace.copy(), compute.each.copy()
     for row, count in zip(pace, transfers.by_client(transfers.known), strict=True):

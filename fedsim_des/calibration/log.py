@@ -14,7 +14,7 @@ from pyarrow import ArrowInvalid
 from fedsim_des.analysis.folder import Folder
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.tables import COLUMNS
-from fedsim_des.core.tabular import NO_NAME, TEXT, Table, read_table
+from fedsim_des.core.tabular import NO_NAME, TEXT, Sheet, read_table
 
 PHASES = ["download_s", "compute_s", "upload_s"]
 _MARKS = ["start", "download_end", "compute_end", "end"]
@@ -46,7 +46,7 @@ def _natural(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d{1,99})", name))], name
 
 
-def _table(source: LogSource, decimal: str | None, notes: list[str]) -> Table:
+def _table(source: LogSource, decimal: str | None, notes: list[str]) -> Sheet:
     if isinstance(source, pd.DataFrame):
         return _typed(source, Path("the table"))
     if not isinstance(source, Folder):
@@ -62,7 +62,7 @@ def _table(source: LogSource, decimal: str | None, notes: list[str]) -> Table:
     return _typed(jobs, source.folder)
 
 
-def _file(path: Path, decimal: str | None) -> Table:
+def _file(path: Path, decimal: str | None) -> Sheet:
     try:
         if path.suffix.lower() == ".parquet":
             return _typed(pd.read_parquet(path), path)
@@ -72,14 +72,14 @@ def _file(path: Path, decimal: str | None) -> Table:
     return table.only(~table.summaries())
 
 
-def _typed(frame: pd.DataFrame, path: Path) -> Table:
+def _typed(frame: pd.DataFrame, path: Path) -> Sheet:
     if frame.empty:
         raise InputError(f"{path} has no jobs")
     columns = [np.array(cells.astype("string").fillna("").tolist(), TEXT) for _, cells in frame.items()]
-    return Table(path, list(map(str, frame.columns)), columns, np.arange(1, len(frame) + 1), decimal=".")
+    return Sheet(path, list(map(str, frame.columns)), columns, np.arange(1, len(frame) + 1), decimal=".")
 
 
-def _runs(table: Table, notes: list[str]) -> list[pd.DataFrame]:
+def _runs(table: Sheet, notes: list[str]) -> list[pd.DataFrame]:
     if table.has("seed") and len(set(seeds := table.text("seed"))) > 1:
         notes.append(f"Only seed {seeds[0]} was read, as each seed may draw other clients.")
         table = table.only(np.array(seeds) == seeds[0])
@@ -89,7 +89,7 @@ def _runs(table: Table, notes: list[str]) -> list[pd.DataFrame]:
     return [part for run in runs for part in _split(run, table.path)]
 
 
-def _jobs(table: Table) -> pd.DataFrame:
+def _jobs(table: Sheet) -> pd.DataFrame:
     def numbers(column: str) -> np.ndarray:
         if not table.has(column):
             return np.full(len(table.rows), np.nan)

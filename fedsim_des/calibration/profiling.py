@@ -13,7 +13,7 @@ from fedsim_des.engine.arrays import check_device
 from fedsim_des.problems.models import seeded
 from fedsim_des.problems.operations import Batch, MeanLoss, count_module, train_step, trial
 from fedsim_des.scenario.loading import Overrides, Source, load
-from fedsim_des.study.study import Study
+from fedsim_des.study.planning.study import Study
 
 _START = np.array([1e-11, 2e-11, 2e-10, 1e-9, 1e-5])
 """Where the search for the costs begins."""

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.core.slots import rightful_place
+from fedsim_des.core.misplaced import rightful_place
 from fedsim_des.core.units import Quantity
 from fedsim_des.core.usercode import load_attribute, locate, reference_to
 

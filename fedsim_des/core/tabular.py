@@ -43,7 +43,7 @@ _WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf}
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class Sheet:
     """The cells of a file. Columns are found whatever their letter case."""
 
     path: Path
@@ -164,7 +164,7 @@ def _decimal_mark(cells: NDArray) -> str | None:
 
 def read_table(
     path: Path, required: Sequence[str], decimal: str | None = None, encoding: str = "utf-8-sig", comments: bool = False
-) -> Table:
+) -> Sheet:
     """Read the rows below the header, which is the line that names the `required` columns (one at least)."""
     opening, lines = _lines(path, encoding, comments)
     start, separator, header = _find_header(path, opening, required)
@@ -179,7 +179,7 @@ def read_table(
     return replace(table, names=[header[place] for place in named], columns=[table.columns[place] for place in named])
 
 
-def read_unnamed(path: Path, width: int, numeric: Sequence[str], expected: str, decimal: str | None = None) -> Table:
+def read_unnamed(path: Path, width: int, numeric: Sequence[str], expected: str, decimal: str | None = None) -> Sheet:
     """Read `width` columns, named from '1', of which those in `numeric` hold numbers. Text above them is skipped."""
     opening, lines = _lines(path, "utf-8-sig", comments=True)
     is_number = NUMBER.fullmatch
@@ -234,7 +234,7 @@ def _trimmed(record: list[str]) -> list[str]:
 
 def _table(
     path: Path, names: list[str], records: Iterator[list[str]], first: int, separator: str, decimal: str | None
-) -> Table:
+) -> Sheet:
     """The records from row `first` on, without the blank ones."""
     width, blocks, row, closed, commas = len(names), [], first, False, False
     try:
@@ -255,7 +255,7 @@ def _table(
         raise InputError(f"{path} has no rows below its header")
     if separator != ";" and not commas:
         decimal = decimal or "."
-    return Table(path, names, list(grid), np.arange(first, row - 1), separator, decimal).only(filled)
+    return Sheet(path, names, list(grid), np.arange(first, row - 1), separator, decimal).only(filled)
 
 
 def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -16,7 +16,7 @@ from fedsim_des.engine import descent
 from fedsim_des.engine.arrays import Arrays, Tensors
 from fedsim_des.engine.blocks import Block, blocks
 from fedsim_des.engine.compiled import Compiled
-from fedsim_des.engine.evaluation import ModelEvaluator, Point, QuadraticEvaluator
+from fedsim_des.engine.evaluation import ModelEvaluator, QuadraticEvaluator, Scored
 from fedsim_des.engine.fused import Fused
 from fedsim_des.engine.layers import Unfusable
 from fedsim_des.engine.path import Path
@@ -82,7 +82,7 @@ class Engine:
                 results[index].gradients = start.gradients if works[index].gradient_at_start else ()
             return results
 
-    def evaluate(self, points: Sequence[Point], metrics: Sequence[str]) -> list[dict[str, Any]]:
+    def evaluate(self, points: Sequence[Scored], metrics: Sequence[str]) -> list[dict[str, Any]]:
         """The named metrics of each (instance, vector, buffers). See also `BY_ROW`."""
         with self._one_thread(self._uses_torch):
             return self._evaluator.evaluate(points, metrics, self._share)

@@ -17,7 +17,7 @@ from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.objective import own_metric
 from fedsim_des.problems.outputs import of_rows
 
-Point = tuple[Instance, Vector, NDArray[np.float64] | None]
+Scored = tuple[Instance, Vector, NDArray[np.float64] | None]
 Scores = dict[str, Any]
 _OBJECTIVE, _GRADIENT = "<objective>", "<gradient>"
 """The data's part of the objective and its gradient, as scores whose names no metric of the user's can have."""
@@ -32,7 +32,7 @@ class Evaluator:
         self.path = path
         self._sweeps: WeakKeyDictionary[Instance, dict[str, Sweep]] = WeakKeyDictionary()
 
-    def evaluate(self, points: Sequence[Point], metrics: Sequence[str], share: Any) -> list[Scores]:
+    def evaluate(self, points: Sequence[Scored], metrics: Sequence[str], share: Any) -> list[Scores]:
         """`share(function, items, heavy)` maps over threads."""
         wanted: dict[str, set[str]] = defaultdict(set)
         for metric in metrics:
@@ -54,7 +54,7 @@ class Evaluator:
         sweeps = self._sweeps.setdefault(instance, {})
         return sweeps.get(name) or sweeps.setdefault(name, Sweep(instance, name, self.path))
 
-    def _blocks(self, points: Sequence[Point], name: str) -> Iterator[list[int]]:
+    def _blocks(self, points: Sequence[Scored], name: str) -> Iterator[list[int]]:
         groups = defaultdict(list)
         for index, (instance, _, _) in enumerate(points):
             groups[self._sweep(instance, name).key].append(index)
@@ -62,7 +62,7 @@ class Evaluator:
         for group in groups.values():
             yield from (group[start : start + most] for start in range(0, len(group), most))
 
-    def score(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
+    def score(self, points: Sequence[Scored], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
         """Each model's scores on one split."""
         raise NotImplementedError
 
@@ -81,7 +81,7 @@ class Evaluator:
 class ModelEvaluator(Evaluator):
     """Passes every row through the model."""
 
-    def score(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
+    def score(self, points: Sequence[Scored], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
         path, length = self.path, sweeps[0].length
         size, whole = path.sweep_rows(len(points)), path.criterion.whole
         names = wanted & path.objective.metrics.keys()
@@ -120,7 +120,7 @@ class ModelEvaluator(Evaluator):
                 result[_GRADIENT] = self._gradient_by_client(points[lane], sweep)
         return results
 
-    def _read(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], part: range) -> Scores:
+    def _read(self, points: Sequence[Scored], sweeps: Sequence[Sweep], wanted: set[str], part: range) -> Scores:
         """Per-sample scores in pieces of `part.step` rows."""
         path, arrays, sweep, lanes = self.path, self.path.arrays, sweeps[0], len(points)
         path.begin_evaluation(points[0][2])
@@ -158,7 +158,7 @@ class ModelEvaluator(Evaluator):
         ignored = self.path.criterion.ignored
         return {name: own_metric(metrics[name], outputs, targets, sweep.shares, ignored) for name in names}
 
-    def _whole_losses(self, wanted: set[str], point: Point, outputs: Any, sweep: Sweep) -> Scores:
+    def _whole_losses(self, wanted: set[str], point: Scored, outputs: Any, sweep: Sweep) -> Scores:
         """A loss that exists only for a batch, on the whole split or on each client's rows."""
         import torch
 
@@ -186,7 +186,7 @@ class ModelEvaluator(Evaluator):
             scores[_OBJECTIVE] = sweep.objective(values(False))
         return scores
 
-    def _gradient_by_client(self, point: Point, sweep: Sweep) -> NDArray:
+    def _gradient_by_client(self, point: Scored, sweep: Sweep) -> NDArray:
         path, arrays, split = self.path, self.path.arrays, sweep.split
         path.begin_evaluation(point[2])
         at = path.bind(arrays.stack([point[1]]))
@@ -213,7 +213,7 @@ class QuadraticEvaluator(Evaluator):
         super().__init__(path)
         self._sums: WeakKeyDictionary[Sweep, tuple[Vector, Vector, float]] = WeakKeyDictionary()
 
-    def score(self, points: Sequence[Point], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
+    def score(self, points: Sequence[Scored], sweeps: Sequence[Sweep], wanted: set[str], share: Any) -> list[Scores]:
         results = []
         for (_, vector, _), sweep in zip(points, sweeps, strict=True):
             if sweep not in self._sums:

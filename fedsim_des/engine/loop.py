@@ -180,7 +180,7 @@ def _descend(
 ) -> tuple[float, float, float]:
     """Move `y` in place. If `tally` is set, give the mean loss, the mean squared loss and the root mean squared norm.
 
-    The first four arguments are `Layout.workspace()`. The labels are `classes`, or `targets` if there are none.
+    The first four arguments are `Offsets.workspace()`. The labels are `classes`, or `targets` if there are none.
     Given `moves` (rows, units), the first layer is in its dual form: `x` is the Gram matrix, and each row's deltas
     are added to `moves`, as they stand after the decay of later steps.
     """
@@ -216,7 +216,7 @@ def _descend(
     return loss / max(samples, 1), squared / max(samples, 1), np.sqrt(norms / max(steps, 1))
 
 
-class Layout:
+class Offsets:
     """Where each layer's matrices lie, for layers of (inputs, units, bias) and batches of up to `width` rows."""
 
     def __init__(self, layers: Sequence[tuple[int, int, bool]], width: int) -> None:

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.problems.instance import Layout, Origin, Task
+from fedsim_des.problems.instance import InputEncoding, Provenance, Task
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class Samples:
     """Samples, their labels and, where the data says, their clients."""
 
     x: Any
@@ -20,16 +20,16 @@ class Rows:
     y: NDArray
     client: NDArray | None = None
 
-    def __getitem__(self, index: NDArray) -> "Rows":
-        return Rows(self.x[index], self.y[index], None if self.client is None else self.client[index])
+    def __getitem__(self, index: NDArray) -> "Samples":
+        return Samples(self.x[index], self.y[index], None if self.client is None else self.client[index])
 
 
 @dataclass(frozen=True, eq=False)
 class Raw:
     """What a reader found, in the file's own types, labels and client names."""
 
-    train: Rows
-    test: Rows | None = None
+    train: Samples
+    test: Samples | None = None
     client_names: Sequence[Any] | None = None
     """If given, each `client` is already a position in it, or -1."""
     vocabulary: Sequence[str] | None = None
@@ -37,7 +37,7 @@ class Raw:
     feature_names: Sequence[str] | None = None
 
     @classmethod
-    def of(cls, splits: Iterable[Rows], vocabulary: Sequence[str] | None = None) -> Self:
+    def of(cls, splits: Iterable[Samples], vocabulary: Sequence[str] | None = None) -> Self:
         """From the training rows, and then the test rows if there are any."""
         train, *test = splits
         return cls(train, test[0] if test else None, vocabulary=vocabulary)
@@ -61,26 +61,26 @@ class Needs:
 class Dataset:
     """Arrays in the form that `Split` describes. A `client` is a position in `client_names`, or -1 for a stranger."""
 
-    train: Rows
+    train: Samples
     task: Task
     outputs: int
-    test: Rows | None = None
-    validation: Rows | None = None
+    test: Samples | None = None
+    validation: Samples | None = None
     client_names: Sequence[Any] | None = None
     class_names: Sequence[Any] | None = None
     feature_names: Sequence[str] | None = None
-    layout: Layout | None = None
+    layout: InputEncoding | None = None
     kept: dict[str, NDArray[np.bool_]] | None = None
     """Where `classes` left rows out: for `train` and `test`, which of the user's rows remain."""
 
-    def origin(self, members: NDArray[np.int64] | None) -> Origin:
+    def origin(self, members: NDArray[np.int64] | None) -> Provenance:
         """For an instance in which these of the data's clients take part."""
         parts = {name: part for name in ("train", "validation", "test") if (part := getattr(self, name))}
-        return Origin(
+        return Provenance(
             self.kept or {name: np.broadcast_to(True, len(part.y)) for name, part in parts.items()},
             {name: part.client for name, part in parts.items()},
             members,
-            self.layout or Layout(self.train.x.shape[1:]),
+            self.layout or InputEncoding(self.train.x.shape[1:]),
             sum(part.x.nbytes + part.y.nbytes for part in parts.values()),
         )
 
@@ -90,14 +90,14 @@ class Dataset:
         return self.train.y if self.task == "classification" and self.train.y.ndim == 1 else None
 
 
-def joined(parts: Sequence[Rows]) -> Rows:
+def joined(parts: Sequence[Samples]) -> Samples:
     """The rows of all the parts, one after another."""
     if len(forms := {(p.x.shape[1:], p.y.shape[1:], p.x.dtype.kind == "U", p.y.dtype.kind == "U") for p in parts}) > 1:
         one, other = (f"x {x}{' text' * tx}, y {y}{' text' * ty}" for x, y, tx, ty in sorted(forms)[:2])
         raise InputError(f"all rows must have one shape and type, but some have {one} and some {other}")
     clients = [part.client for part in parts if part.client is not None]
     x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
-    return Rows(x, y, np.concatenate(clients) if clients else None)
+    return Samples(x, y, np.concatenate(clients) if clients else None)
 
 
 def whole_if_possible(labels: list[NDArray]) -> list[NDArray]:

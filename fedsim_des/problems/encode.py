@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.problems.dataset import Dataset, Needs, Raw, Rows
-from fedsim_des.problems.instance import Layout, Task
+from fedsim_des.problems.dataset import Dataset, Needs, Raw, Samples
+from fedsim_des.problems.instance import InputEncoding, Task
 from fedsim_des.problems.memory import require_memory
 
 MOST_TOKENS = 10**7
@@ -36,7 +36,7 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
         labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
     layout = _layout(parts[0].x, shape, needs.images)
     train, *test = (
-        Rows(layout.arrange(_inputs(part.x, "int64" if tokens else _precision(part.x, needs))), y, part.client)
+        Samples(layout.arrange(_inputs(part.x, "int64" if tokens else _precision(part.x, needs))), y, part.client)
         for part, y in zip(parts, labels, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
@@ -44,7 +44,7 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     return Dataset(train, task, outputs, test[0] if test else None, None, *names, layout, kept)
 
 
-def _checked(rows: Rows, name: str, train: Rows) -> Rows:
+def _checked(rows: Samples, name: str, train: Samples) -> Samples:
     x, y = rows.x, rows.y
     if not x.ndim or not y.ndim or not x.shape[0] or 0 in x.shape[1:]:
         raise InputError(f"the {name} data has no rows, or no features: x has shape {x.shape} and y {y.shape}")
@@ -64,7 +64,7 @@ def _checked(rows: Rows, name: str, train: Rows) -> Rows:
             row, *column = np.argwhere(~np.isfinite(values))[0]
             at = f"row {row}" + (f", column {', '.join(map(str, column))}" if column else "")
             raise InputError(f"the {name} {array} has {values[row, *column]} at {at} (counted from 0)")
-    return Rows(x, y[:, 0] if y.shape[1:] == (1,) else y, rows.client)
+    return Samples(x, y[:, 0] if y.shape[1:] == (1,) else y, rows.client)
 
 
 def distinct(values: NDArray) -> list[Any]:
@@ -83,7 +83,7 @@ def positions(values: NDArray, names: Sequence[Any]) -> NDArray[np.int64]:
     return np.array([position.get(name, -1) for name in found.tolist()], dtype=np.int64)[inverse]
 
 
-def _among(classes: Sequence[Any], parts: list[Rows]) -> list[NDArray[np.bool_]]:
+def _among(classes: Sequence[Any], parts: list[Samples]) -> list[NDArray[np.bool_]]:
     if parts[0].y.ndim > 1:
         raise InputError("classes can be chosen only where each row has one label", ("classes",))
     present = distinct(parts[0].y)
@@ -158,13 +158,13 @@ def _inputs(x: Any, dtype: str) -> NDArray:
             raise InputError(f"a feature is too large for {dtype}; set 'dtype: float64'") from None
 
 
-def _layout(x: Any, shape: tuple[int, ...] | None, images: bool) -> Layout:
+def _layout(x: Any, shape: tuple[int, ...] | None, images: bool) -> InputEncoding:
     own = x.shape[1:]
     if shape and math.prod(shape) != math.prod(own):
         raise InputError(f"a sample has {math.prod(own):,} values, which do not fill {list(shape)}", ("shape",))
     if images and not shape:
         if len(own) == 3 and own[2] in (1, 3) and own[0] > 4:
-            return Layout((own[2], *own[:2]), _are_pixels(x), channels_last=True)
+            return InputEncoding((own[2], *own[:2]), _are_pixels(x), channels_last=True)
         side = math.isqrt(math.prod(own))
         shape = (1, *own) if len(own) == 2 else (1, side, side) if own == (side * side,) else None
-    return Layout(shape or own or (1,), _are_pixels(x))
+    return InputEncoding(shape or own or (1,), _are_pixels(x))

@@ -28,7 +28,7 @@ class Moments(NamedTuple):
     scale: NDArray[np.float64]
 
 
-class Layout(NamedTuple):
+class InputEncoding(NamedTuple):
     """How a sample, as the user's data has it, becomes an input of the model."""
 
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return x.reshape(len(x), *self.shape)
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """What ties an instance to the user's data. Its mappings have a key for each of that data's own splits."""
 
     kept: dict[str, NDArray[np.bool_]]
@@ -52,7 +52,7 @@ class Origin(NamedTuple):
     """The data's own client for each row of the arrays."""
     members: NDArray[np.int64] | None
     """Under the `natural` partition, the data's clients that take part."""
-    layout: Layout
+    layout: InputEncoding
     shared_bytes: int
     """The size of the arrays before any scaling."""
 
@@ -79,7 +79,7 @@ class Instance:
     feature_names: Sequence[str] | None = None
     """For a table, the column behind each input; `column=value` for a category."""
     moments: Moments | None = None
-    origin: Origin | None = None
+    origin: Provenance | None = None
 
     @property
     def nbytes(self) -> int:

@@ -20,7 +20,7 @@ Layer = tuple[Any, ...]
 """The name of a class in `torch.nn`, and its arguments."""
 
 
-class Model(Component, family="model"):
+class Architecture(Component, family="model"):
     """The model that clients train."""
 
     tasks: ClassVar[tuple[str, ...]] = ("classification", "regression")
@@ -54,7 +54,7 @@ class Model(Component, family="model"):
         return UserModel(code=code, reference=reference_to(code)).with_options(options)
 
 
-class _Affine(Model):
+class _Affine(Architecture):
     flat_input = True
 
     bias: bool = True
@@ -93,7 +93,7 @@ class Linear(_Affine, kind="linear"):
     tasks = ("regression",)
 
 
-class MLP(Model, kind="mlp"):
+class MLP(Architecture, kind="mlp"):
     """A fully connected network with ReLU between its layers."""
 
     hidden: tuple[Count, ...] = (200, 200)
@@ -108,7 +108,7 @@ class MLP(Model, kind="mlp"):
         return _dense(prod(input_shape), *self.hidden, outputs)
 
 
-class LeNet5(Model, kind="lenet5"):
+class LeNet5(Architecture, kind="lenet5"):
     """LeNet-5 with ReLU and max pooling: 6 and 16 filters of 5x5, then 120 and 84 units. Pads images under 32x32."""
 
     def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
@@ -116,7 +116,7 @@ class LeNet5(Model, kind="lenet5"):
         return _convolutional(input_shape, [(6, padding), (16, 0)], 120, 84, outputs)
 
 
-class CNN(Model, kind="cnn"):
+class CNN(Architecture, kind="cnn"):
     """The network of the FedAvg paper: two padded 5x5 convolutions with ReLU and max pooling, then a hidden layer."""
 
     channels: tuple[Count, ...] = (32, 64)
@@ -145,7 +145,7 @@ def _convolutional(input_shape: Shape, stages: list[tuple[int, int]], *widths: i
     return layers + _dense(channels * prod(sides), *widths)
 
 
-class UserModel(Model):
+class UserModel(Architecture):
     """The user's function of `(input_shape, outputs)`, `nn.Module` class or `nn.Module`."""
 
     code: Any

@@ -13,7 +13,7 @@ from fedsim_des.core.layout import Layout
 from fedsim_des.core.options import Component, Options, UserCode
 from fedsim_des.problems.criterion import Criterion, Score, check_broadcast, ignore_index, per_sample
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.models import Model, UserModel, seeded, trainable, travelling_buffers
+from fedsim_des.problems.models import Architecture, UserModel, seeded, trainable, travelling_buffers
 from fedsim_des.problems.outputs import check_outputs
 from fedsim_des.problems.padding import PADDING, is_real
 
@@ -69,7 +69,7 @@ class LogSum(Penalty, kind="log_sum"):
 class Objective(Options):
     """The model and what it is trained to minimise."""
 
-    model: Model = cast(Model, "logistic")
+    model: Architecture = cast(Architecture, "logistic")
     """The model. `quadratic` data needs none: its model is a bare vector that starts at zero."""
     l2: float = Field(0, ge=0)
     """Adds `l2`/2 times the squared norm of all trainable parameters."""

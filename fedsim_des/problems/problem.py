@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from fedsim_des.core.errors import InputError, InputWarning
 from fedsim_des.core.streams import stream
 from fedsim_des.problems.counting import Ints, stratified
-from fedsim_des.problems.dataset import Dataset, Needs, Rows
+from fedsim_des.problems.dataset import Dataset, Needs, Samples
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.models import UserModel
@@ -22,7 +22,7 @@ from fedsim_des.problems.sources import DataSource
 from fedsim_des.problems.sources.base import Generated, Stored
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Chosen = dict[str, tuple[Rows, Ints]]
+Chosen = dict[str, tuple[Samples, Ints]]
 """For `train`, `test` and `validation`: the arrays, and which of their rows are used."""
 
 

@@ -9,7 +9,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Selection
 from fedsim_des.federation.setting import Setting
-from fedsim_des.samplers.draws import Distribution
+from fedsim_des.samplers.draws import ClientDistribution
 from fedsim_des.samplers.sampler import Sampler
 
 
@@ -45,10 +45,10 @@ class Weighted(Sampler, kind="weighted"):
     replacement: bool = True
     """Draw independently. Otherwise, systematic sampling gives distinct clients with known inclusion probabilities."""
 
-    def init(self, fed: Federation) -> Distribution:
-        return Distribution.of(fed, fed.shares)
+    def init(self, fed: Federation) -> ClientDistribution:
+        return ClientDistribution.of(fed, fed.shares)
 
-    def select(self, memory: Distribution, fed: Federation, count: int) -> Selection:
+    def select(self, memory: ClientDistribution, fed: Federation, count: int) -> Selection:
         return memory.draw(fed, count, self.replacement)
 
 
@@ -65,5 +65,5 @@ class Fixed(Weighted, kind="fixed"):
         if not any(self.probabilities):
             raise InputError("at least one must be above zero", ("probabilities",))
 
-    def init(self, fed: Federation) -> Distribution:
-        return Distribution.of(fed, np.array(self.probabilities))
+    def init(self, fed: Federation) -> ClientDistribution:
+        return ClientDistribution.of(fed, np.array(self.probabilities))

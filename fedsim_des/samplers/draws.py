@@ -12,14 +12,14 @@ Floats = NDArray[np.float64]
 
 
 @dataclass
-class Distribution:
+class ClientDistribution:
     """Probabilities q over all clients, which need not sum to 1."""
 
     q: Floats
     cumulative: Floats
 
     @classmethod
-    def of(cls, fed: Federation, q: Floats) -> "Distribution":
+    def of(cls, fed: Federation, q: Floats) -> "ClientDistribution":
         q = np.where(fed.shares > 0, q, 0.0)
         return cls(q, np.cumsum(q))
 

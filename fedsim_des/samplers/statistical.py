@@ -7,7 +7,7 @@ import numpy as np
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply, Selection
 from fedsim_des.samplers import optimal
-from fedsim_des.samplers.draws import Distribution, Floats
+from fedsim_des.samplers.draws import ClientDistribution, Floats
 from fedsim_des.samplers.record import ClientRecord
 from fedsim_des.samplers.sampler import Sampler
 
@@ -22,7 +22,7 @@ class Knowledge:
 
     record: ClientRecord
     """Of `seconds` and `grad_norm`, and of `energy` and `money` where they are limited."""
-    distribution: Distribution | None = None
+    distribution: ClientDistribution | None = None
     piloting: bool = False
     """While this holds, `distribution` is a pilot's."""
     c: float = np.nan
@@ -57,7 +57,7 @@ class Statistical(Sampler, kind="statistical"):
         due = memory.changed and memory.heard - memory.solved_at > min(memory.solved_at, self.patience(fed))
         if memory.distribution is None or (due and not memory.piloting):
             memory.unrecorded = self.solve(memory, fed, count)
-            memory.distribution = Distribution.of(fed, np.asarray(memory.unrecorded["q"]))
+            memory.distribution = ClientDistribution.of(fed, np.asarray(memory.unrecorded["q"]))
             memory.solved_at, memory.changed = memory.heard, False
         if memory.unrecorded and fed.round >= memory.record_from:
             kept = np.flatnonzero(fed.shares)

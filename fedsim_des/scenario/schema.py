@@ -12,8 +12,8 @@ from fedsim_des.core.units import Positive, Quantity, Size, parse_quantity
 from fedsim_des.federation.budget import Costs, Stop
 from fedsim_des.problems.problem import Problem
 from fedsim_des.world.fleet import FleetSpec, Server
+from fedsim_des.world.groups import MAX_CLIENTS
 
-MAX_CLIENTS = 10_000_000
 MAX_SEEDS = 100_000
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from fedsim_des.core.units import ticks
 from fedsim_des.problems.describe import describe
-from fedsim_des.study.manifest import treatment_notes
-from fedsim_des.study.setup import Setup
-from fedsim_des.study.study import Study
-from fedsim_des.study.tuning import tuning_seeds
+from fedsim_des.study.planning.setup import Setup
+from fedsim_des.study.planning.study import Study
+from fedsim_des.study.planning.tuning import tuning_seeds
+from fedsim_des.study.storing.manifest import treatment_notes
 from fedsim_des.world.world import online_counts
 
 DAY = 86_400
@@ -30,7 +30,7 @@ def overview(study: Study) -> list[str]:
     lines += _availability(study, setup, seed)
     lines.append(f"Memory: about {study.worker_bytes / 2**30:.1f} GiB for each worker")
     notes = dict.fromkeys(note for search in study.searches for note in search.setup.notes)
-    unequal = treatment_notes(search.arm(0) for search in study.searches)
+    unequal = treatment_notes(search.case(0) for search in study.searches)
     return lines + [f"Note: {note}" for note in (*notes, *unequal)]
 
 

@@ -23,15 +23,15 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.engine.arrays import check_device
 from fedsim_des.scenario import loading
 from fedsim_des.scenario.loading import Overrides, Source
-from fedsim_des.study import tuning
-from fedsim_des.study.cluster import cluster_workers
-from fedsim_des.study.folder import DifferentStudyError, Folder, locked, write_atomically
-from fedsim_des.study.foreman import Foreman
-from fedsim_des.study.parts import encode
-from fedsim_des.study.plan import Arm, Plan
-from fedsim_des.study.study import Study
-from fedsim_des.study.tuning import Search
-from fedsim_des.study.workers import ProcessWorker, Worker
+from fedsim_des.study.dispatcher import Dispatcher
+from fedsim_des.study.executing.cluster import cluster_workers
+from fedsim_des.study.executing.workers import ProcessWorker, Worker
+from fedsim_des.study.planning import tuning
+from fedsim_des.study.planning.plan import Case, Plan
+from fedsim_des.study.planning.study import Study
+from fedsim_des.study.planning.tuning import Search
+from fedsim_des.study.storing.folder import DifferentStudyError, FolderWriter, locked, write_atomically
+from fedsim_des.study.storing.parts import encode
 
 
 def run(
@@ -88,22 +88,22 @@ class Runner:
         verdicts = {}
         if any(search.grid for search in searches):
             # Opening the folder refuses a different study, which must happen before any trial is run in it.
-            Folder(path, self._plan([search.arm(0) for search in searches], self.study.scenario.seeds))
+            FolderWriter(path, self._plan([search.case(0) for search in searches], self.study.scenario.seeds))
             verdicts = self._tune(path / "trials")
-        arms, notes = [], []
+        cases, notes = [], []
         for index, search in enumerate(searches):
             chosen = 0
             if rows := verdicts.get(index):
                 chosen = [row["chosen"] for row in rows].index(True)
                 notes += tuning.warnings_for(search, chosen, rows[chosen]["missed"])
-            arms.append(search.arm(chosen))
-        folder = Folder(path, self._plan(arms, self.study.scenario.seeds))
+            cases.append(search.case(chosen))
+        folder = FolderWriter(path, self._plan(cases, self.study.scenario.seeds))
         folder.add_notes(notes)
         self._complete(folder, self.study.scenario.name)
         for index, rows in verdicts.items():
-            arm = arms[index]
-            part = encode(pa.Table.from_pylist(rows), {"method": arm.name} | arm.setup.values)
-            write_atomically(path / "tuning" / f"{arm.id}.parquet", part)
+            case = cases[index]
+            part = encode(pa.Table.from_pylist(rows), {"method": case.name} | case.setup.values)
+            write_atomically(path / "tuning" / f"{case.id}.parquet", part)
 
     def _tune(self, path: Path) -> dict[int, list[dict[str, Any]]]:
         """Run the trials as a study of their own, which resumes like any other, and judge them."""
@@ -134,27 +134,27 @@ class Runner:
         """Run some settings of each search on the tuning seeds."""
         setups = {id(search.setup): search.setup for search, _ in settings}
         setups = {key: tuning.trial_setup(setup, whole) for key, setup in setups.items()}
-        arms = []
+        cases = []
         for search, indices in settings:
             every = search.trials(setups[id(search.setup)])
-            arms += [every[index] for index in indices]
+            cases += [every[index] for index in indices]
         path.mkdir(exist_ok=True)
-        self._complete(Folder(path, self._plan(arms, tuning.tuning_seeds(self.study.scenario))), "tuning")
+        self._complete(FolderWriter(path, self._plan(cases, tuning.tuning_seeds(self.study.scenario))), "tuning")
         return Results(path)
 
-    def _plan(self, arms: list[Arm], seeds: tuple[int, ...]) -> Plan:
-        return Plan({arm.id: arm for arm in arms}, seeds, self.device)
+    def _plan(self, cases: list[Case], seeds: tuple[int, ...]) -> Plan:
+        return Plan({case.id: case for case in cases}, seeds, self.device)
 
-    def _complete(self, folder: Folder, title: str) -> None:
+    def _complete(self, folder: FolderWriter, title: str) -> None:
         plan, todo = folder.plan, folder.begin(self.study.text())
         if todo:
             with ExitStack() as stack:
-                show = stack.enter_context(self._bar(title, len(plan.arms) * len(plan.seeds)))
+                show = stack.enter_context(self._bar(title, len(plan.cases) * len(plan.seeds)))
                 if self.cluster:
                     workers = stack.enter_context(cluster_workers(self.cluster, plan, len(todo)))
-                    Foreman(folder, todo, 1, show).run(None, workers)
+                    Dispatcher(folder, todo, 1, show).run(None, workers)
                 else:
-                    Foreman(folder, todo, self.cores, show).run(Worker(plan), self._processes(plan, len(todo)))
+                    Dispatcher(folder, todo, self.cores, show).run(Worker(plan), self._processes(plan, len(todo)))
         folder.close()
 
     def _processes(self, plan: Plan, groups: int) -> list[Worker]:

@@ -13,7 +13,7 @@ from fedsim_des.world.curves import NEVER, to_ticks
 from fedsim_des.world.draws import Site, normal_quantile
 from fedsim_des.world.levels import Source
 from fedsim_des.world.presence import Calendars, Daily, Presence, Scheduled, Switching
-from fedsim_des.world.processes import Chain
+from fedsim_des.world.processes import MarkovChain
 from fedsim_des.world.profiles import Per, Span
 
 
@@ -68,7 +68,7 @@ class MarkovAvailability(Availability, kind="markov"):
     """Each `client` comes and goes alone, or the whole `group` together."""
 
     def presence(self, site: Site) -> Presence:
-        chain = Chain([self.mean_online, self.mean_offline])
+        chain = MarkovChain([self.mean_online, self.mean_offline])
         return Switching(chain, site, self.per == "client")
 
 

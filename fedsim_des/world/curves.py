@@ -56,7 +56,7 @@ class Curve:
         return start, work
 
 
-class Table(Curve):
+class StepCurve(Curve):
     """Values that hold from given ticks, the first of which is 0. The last holds for ever, or until the period ends."""
 
     def __init__(self, times: np.ndarray, values: np.ndarray, period: int | None = None) -> None:
@@ -113,7 +113,7 @@ class Table(Curve):
         return max(until, laps * (self.period or 0) + min(time, self._edges[index + 1]))
 
 
-ONE = Table(np.zeros(1, np.int64), np.ones(1))
+ONE = StepCurve(np.zeros(1, np.int64), np.ones(1))
 
 
 @dataclass(slots=True)

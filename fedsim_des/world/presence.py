@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim_des.world.curves import NEVER
 from fedsim_des.world.draws import Site, fold
-from fedsim_des.world.processes import Chain
+from fedsim_des.world.processes import MarkovChain
 
 _FEW = 48
 """Up to this many clients, plain Python beats NumPy."""
@@ -148,7 +148,7 @@ class Switching:
     The stay that was last looked up on each chain is kept, since a server asks about the same clients again and again.
     """
 
-    def __init__(self, chain: Chain, site: Site, own: bool) -> None:
+    def __init__(self, chain: MarkovChain, site: Site, own: bool) -> None:
         self._chain, self._key, self._first, self._own = chain, site.run_key(), site.first, own
         chains, self.together = site.count if own else 1, not own
         self._online = np.zeros(chains, bool)

@@ -87,7 +87,7 @@ class Poisson:
         return soonest
 
 
-class Chain:
+class MarkovChain:
     """A continuous-time Markov chain that stays in state i for `dwell[i]` seconds on average.
 
     Each state is proposed at the points of its own Poisson process, at a rate in proportion to its dwell. Some
@@ -127,7 +127,7 @@ class Chain:
 class ChainCurve(Curve):
     """One path of a Markov chain over `values`."""
 
-    chain: Chain
+    chain: MarkovChain
     values: Sequence[float]
     key: int
     mean: float

@@ -13,10 +13,10 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component
 from fedsim_des.core.streams import stream
 from fedsim_des.core.units import Duration, PositiveDuration, ticks
-from fedsim_des.world.curves import NEVER, Curve, Shifted, Table, to_ticks
+from fedsim_des.world.curves import NEVER, Curve, Shifted, StepCurve, to_ticks
 from fedsim_des.world.draws import Site, fold
 from fedsim_des.world.levels import Level, Source, check_levels
-from fedsim_des.world.processes import MOST_STATES, Chain, ChainCurve, DriftCurve
+from fedsim_des.world.processes import MOST_STATES, ChainCurve, DriftCurve, MarkovChain
 from fedsim_des.world.values import FACTOR, Units, Value
 
 Curves = Callable[[int], Curve]
@@ -75,7 +75,7 @@ class Profile(Component, Source, family="profile"):
         except ValueError as error:
             raise InputError(str(error), ("base",)) from None
 
-    def _table(self, shape: Iterable[tuple[float, float]]) -> Table:
+    def _table(self, shape: Iterable[tuple[float, float]]) -> StepCurve:
         try:
             times, values = np.array(list(islice(shape, MOST_POINTS + 1)), float).reshape(-1, 2).T
         except (TypeError, ValueError) as error:
@@ -89,7 +89,7 @@ class Profile(Component, Source, family="profile"):
             raise InputError("a profile's values must be finite and not negative")
         if period is not None and times[-1] >= period:
             raise InputError("a profile's points must all lie before the end of its period")
-        return Table(to_ticks(times), values, None if period is None else ticks(period))
+        return StepCurve(to_ticks(times), values, None if period is None else ticks(period))
 
 
 class _Repeating(Profile):
@@ -193,7 +193,7 @@ class Markov(_Random, kind="markov"):
         if len(set(self.values)) == 1:
             table = self._table([(0, self.values[0])])
             return lambda index: table
-        chain = Chain(self.dwell * (len(self.values) // len(self.dwell)))
+        chain = MarkovChain(self.dwell * (len(self.values) // len(self.dwell)))
         mean = float(chain.shares @ self.values)
         return self._paths(site, lambda key: ChainCurve(chain, self.values, key, mean))
 

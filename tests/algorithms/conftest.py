@@ -3,8 +3,8 @@ import pytest
 
 from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.methods import build_method
-from fedsim_des.study.driver import Driver
-from fedsim_des.study.setup import prepare
+from fedsim_des.study.executing.driver import Driver
+from fedsim_des.study.planning.setup import prepare
 
 L2, ALPHA = 0.1, 0.02
 

@@ -11,7 +11,7 @@ from fedsim_des.analysis.latex import escape, latex_table
 from fedsim_des.analysis.notes import study_notes
 from fedsim_des.analysis.tables import main_table, tuning_table
 from fedsim_des.analysis.verdict import sweep_verdict, verdict
-from fedsim_des.analysis.wording import Table
+from fedsim_des.analysis.wording import TextTable
 
 FREE = {"arbitrary": 1, "random": 1, "delegate": 1}
 
@@ -182,7 +182,7 @@ def test_latex_spells_names_in_ascii():
 def test_any_name_compiles_in_latex(tmp_path):
     codes = [*range(0x500), *range(0x1E00, 0x2300), 0x4E2D, 0xFB01, 0xFF05, 0xFF3C, 0x1D6FC, 0x1F600]
     names = ["".join(map(chr, codes[start : start + 100])) for start in range(0, len(codes), 100)]
-    table = latex_table(Table("μ ≤ ½ é", ["method", "η"], [[name, "1"] for name in names]), "σ₀")
+    table = latex_table(TextTable("μ ≤ ½ é", ["method", "η"], [[name, "1"] for name in names]), "σ₀")
     page = r"\documentclass{article}\usepackage{booktabs}\begin{document}" + table + r"\end{document}"
     (tmp_path / "paper.tex").write_text(page, encoding="ascii")
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, input=b"")

@@ -99,15 +99,15 @@ def test_data_in_column_order_gives_the_same(kit):
 
 
 def test_random_shapes_match_the_array_path_and_write_only_their_own_memory(kit, monkeypatch):
-    from fedsim_des.engine.loop import Layout
+    from fedsim_des.engine.loop import Offsets
 
-    def fenced(layout, workspace=Layout.workspace):
+    def fenced(layout, workspace=Offsets.workspace):
         layers, places, memory, numbers = workspace(layout)
         fences.append(np.pad(memory, 67, constant_values=np.nan))
         return layers, places, fences[-1][67:-67], numbers
 
     rng, fences = np.random.default_rng(0), []
-    monkeypatch.setattr(Layout, "workspace", fenced)
+    monkeypatch.setattr(Offsets, "workspace", fenced)
     monkeypatch.setattr("fedsim_des.engine.dual.Dual.pays", lambda *_: rng.random() < 0.5)
     for _ in range(40):
         inputs, outputs, rows, batch, *hidden = rng.integers(2, 70, rng.integers(4, 7)).tolist()

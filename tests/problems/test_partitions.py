@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedsim_des.core.errors import InputWarning
-from fedsim_des.problems.dataset import Dataset, Rows
+from fedsim_des.problems.dataset import Dataset, Samples
 from fedsim_des.problems.describe import describe
 from fedsim_des.problems.partitions import Classes, Contiguous, Dirichlet, Iid, Partition
 
 
 def deal(partition, labels, clients, seed=0):
-    data = Dataset(Rows(None, np.asarray(labels)), "classification", max(labels) + 1)
+    data = Dataset(Samples(None, np.asarray(labels)), "classification", max(labels) + 1)
     return partition.owners(data, np.arange(len(labels)), clients, np.random.default_rng(seed))
 
 

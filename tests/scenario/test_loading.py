@@ -9,7 +9,7 @@ from fedsim_des.core.options import plain
 from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.packaged import packaged
 from fedsim_des.scenario.reference import json_schema
-from fedsim_des.study.study import Study
+from fedsim_des.study.planning.study import Study
 
 
 def methods(source, overrides=()):

@@ -3,6 +3,13 @@
 import pandas as pd
 
 TABLES = ("runs", "metrics", "contacts", "jobs", "clients")
+STEADY = {
+    "clients": 5,
+    "problem": {"data": "digits"},
+    "fleet": {"compute": 3},
+    "methods": {"m": {"batch_size": "full", "lr": 0.5}},
+    "stop": {"rounds": 400},
+}
 ROUGH = {
     "clients": 12,
     "seeds": 3,

@@ -13,7 +13,7 @@ import pytest
 
 import fedsim_des as fd
 from fedsim_des.study import cluster as module
-from fedsim_des.study.shipping import pack
+from fedsim_des.study.executing.shipping import pack
 from tests.study.support import ROUGH, assert_same_results
 
 distributed = pytest.importorskip("distributed")
@@ -67,8 +67,8 @@ def test_a_cluster_needs_no_shared_files_and_survives_a_lost_worker(simulate, cl
         "fleet.download": {"kind": "trace", "format": "two_column", "path": str(own / "link.txt")},
     }
     local = simulate(scenario, set=changes)
-    monkeypatch.setattr("fedsim_des.study.foreman.FIRST_SHIFT", 0)
-    monkeypatch.setattr("fedsim_des.study.foreman.LONG_SHIFT", 0)
+    monkeypatch.setattr("fedsim_des.study.dispatcher.FIRST_SLICE", 0)
+    monkeypatch.setattr("fedsim_des.study.dispatcher.LONG_SLICE", 0)
     versions = module.versions()
     monkeypatch.setattr(module, "versions", lambda: versions | {"torch": versions["torch"].split("+")[0] + "+other"})
     monkeypatch.setattr(module, "pack", lambda plan: (pack(plan), shutil.rmtree(own, ignore_errors=True))[0])
@@ -103,7 +103,7 @@ def test_a_cluster_needs_no_shared_files_and_survives_a_lost_worker(simulate, cl
 SCRIPT = """
 import pickle, sys
 sys.path.append("library")
-from fedsim_des.study.shipping import pack
+from fedsim_des.study.executing.shipping import pack
 from named import double
 
 def late():

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import fedsim_des as fd
-from fedsim_des.study.folder import Folder
+from fedsim_des.study.storing.folder import Folder
 from tests.study.support import ROUGH, assert_same_results
 
 STUDY = ROUGH | {
@@ -84,7 +84,7 @@ def test_without_either_manifest_nothing_is_touched(copy, simulate):
 
 @pytest.mark.parametrize("pattern", ["checkpoints/*", "jobs/*"])
 def test_a_harmed_file_of_an_unfinished_run(simulate, monkeypatch, tmp_path, pattern):
-    monkeypatch.setattr("fedsim_des.study.shift.MOST_ROWS", 0)
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)
     scenario, commit = ROUGH | {"seeds": 1, "stop": {"rounds": 3}}, Folder.commit
 
     def interrupted(self, state, done):

@@ -8,8 +8,8 @@ import torch
 import fedsim_des as fd
 from fedsim_des.engine.arrays import Tensors
 from fedsim_des.engine.resident import Resident
-from fedsim_des.study import checkpoint
-from fedsim_des.study.run import Run
+from fedsim_des.study.executing.run import Run
+from fedsim_des.study.storing import checkpoint
 from tests.study.support import ROUGH, assert_same_results
 
 ON_EACH_DEVICE = pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_no_model_crosses_to_or_from_the_host_in_a_round(simulate, monkeypatch, 
 @ON_EACH_DEVICE
 def test_a_run_that_is_saved_after_every_round_ends_the_same(simulate, monkeypatch, device):
     unbroken, snapshot = simulate(ROUGH, device=device), Run.snapshot
-    monkeypatch.setattr("fedsim_des.study.shift.MOST_ROWS", 0)
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)
     monkeypatch.setattr(Run, "snapshot", lambda run: checkpoint.loads(checkpoint.dumps(snapshot(run))))
     assert_same_results(unbroken.folder, simulate(ROUGH, device=device).folder)
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fedsim_des.scenario.loading import load
-from fedsim_des.study import memory, plan
-from fedsim_des.study.driver import Driver
-from fedsim_des.study.study import Study
+from fedsim_des.study.executing.driver import Driver
+from fedsim_des.study.planning import memory, plan
+from fedsim_des.study.planning.study import Study
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def scenario(tmp_path):
 
 
 def test_the_estimate_is_near_what_is_held_in_every_shift(simulate, scenario, monkeypatch):
-    monkeypatch.setattr("fedsim_des.study.shift.MOST_ROWS", 0)
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)
     simulate(scenario | {"seeds": 1})  # Imports and compiling are not measured; reading is.
     scenario["problem"]["data"]["path"].touch()
     advance, held = Driver.advance, []
@@ -38,7 +38,7 @@ def test_the_estimate_is_near_what_is_held_in_every_shift(simulate, scenario, mo
 
 
 def test_a_group_is_cut_to_its_room(scenario, monkeypatch):
-    arm = Study.of(load(scenario)).searches[0].arm(0)
+    arm = Study.of(load(scenario)).searches[0].case(0)
     assert [arm.group_size(100, device) for device in ("cpu", "cuda")] == [10, 100]
     for name in ("GROUP_BYTES", "DEVICE_GROUP_BYTES"):
         monkeypatch.setattr(plan, name, 50_000_000)  # Each seed's inputs take 12 MB.

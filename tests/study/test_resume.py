@@ -16,15 +16,15 @@ import pytest
 from ruamel.yaml import YAML
 
 import fedsim_des as fd
-from fedsim_des.study import checkpoint, folder, manifest
+from fedsim_des.study.storing import checkpoint, folder, manifest
 from tests.study.support import ROUGH, assert_same_results
 
-SHORT_SHIFTS = "import fedsim_des.study.foreman as f; f.FIRST_SHIFT = f.LONG_SHIFT = 0.002; f.OVERHEAD = 1e9"
+SHORT_SLICES = "import fedsim_des.study.dispatcher as f; f.FIRST_SLICE = f.LONG_SLICE = 0.002; f.OVERHEAD = 1e9"
 
 
 @pytest.fixture
 def one_round_shifts(monkeypatch):
-    monkeypatch.setattr("fedsim_des.study.shift.MOST_ROWS", 0)
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
@@ -37,7 +37,7 @@ def test_a_study_that_fails_at_any_write_carries_on(simulate, monkeypatch, tmp_p
             raise fault
         write(path, data)
 
-    monkeypatch.setattr("fedsim_des.study.shift.MOST_ROWS", 0)
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)
     monkeypatch.setattr(folder, "write_atomically", unreliable)
     for failures in range(500):  # noqa: B007
         try:
@@ -54,7 +54,7 @@ import multiprocessing, os, random, signal, sys, time
 from pathlib import Path
 import fedsim_des.engine.engine
 from fedsim_des import run
-{SHORT_SHIFTS}
+{SHORT_SLICES}
 random.seed(0)
 for kill in range(20):
     parts = set(Path().glob("out/jobs/*.parquet"))
@@ -153,7 +153,7 @@ def test_an_added_sweep_value_may_be_of_another_type(simulate, monkeypatch, key,
     commit, computed = folder.Folder.commit, set()
 
     def watched(self, state, done):
-        computed.add(self.plan.arms[state.group.arm].setup.values[key])
+        computed.add(self.plan.cases[state.group.arm].setup.values[key])
         commit(self, state, done)
 
     monkeypatch.setattr(folder.Folder, "commit", watched)

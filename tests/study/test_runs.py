@@ -13,16 +13,9 @@ import torch
 from ruamel.yaml import YAML
 
 import fedsim_des as fd
-from fedsim_des.study import checkpoint, foreman
-from tests.study.support import ROUGH, assert_same_results
-
-STEADY = {
-    "clients": 5,
-    "problem": {"data": "digits"},
-    "fleet": {"compute": 3},
-    "methods": {"m": {"batch_size": "full", "lr": 0.5}},
-    "stop": {"rounds": 400},
-}
+from fedsim_des.study import dispatcher
+from fedsim_des.study.storing import checkpoint
+from tests.study.support import ROUGH, STEADY, assert_same_results
 
 
 def test_tables_are_identical_for_any_worker_count_and_hash_seed(simulate, tmp_path):
@@ -112,8 +105,8 @@ def test_dropout_ignores_the_global_generator(simulate):
 def test_what_a_run_holds_does_not_grow_with_its_rounds_or_leak(simulate, monkeypatch):
     sizes, dumps = [], checkpoint.dumps
     monkeypatch.setattr(checkpoint, "dumps", lambda tree: sizes.append(len(data := dumps(tree))) or data)
-    monkeypatch.setattr("fedsim_des.study.shift.MOST_ROWS", 200)
-    monkeypatch.setattr(foreman, "FIRST_SHIFT", 1e3)
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 200)
+    monkeypatch.setattr(dispatcher, "FIRST_SLICE", 1e3)
     scenario = ROUGH | {"seeds": 1, "methods": {"m": ROUGH["methods"]["buffered"]}, "target": None}
     simulate(scenario | {"stop": {"rounds": 500}})
     assert len(sizes) > 5

@@ -10,16 +10,9 @@ from fedsim_des.engine.engine import Engine
 from fedsim_des.engine.task import BY_ROW
 from fedsim_des.federation.records import Model
 from fedsim_des.problems.instance import Instance, Split
-from fedsim_des.study import screen
-from tests.study.support import ROUGH, assert_same_results
+from fedsim_des.study.scoring import screen
+from tests.study.support import ROUGH, STEADY, assert_same_results
 
-STEADY = {
-    "clients": 5,
-    "problem": {"data": "digits"},
-    "fleet": {"compute": 3},
-    "methods": {"m": {"batch_size": "full", "lr": 0.5}},
-    "stop": {"rounds": 400},
-}
 TOTALS = ["time", "cost", "local_cost", "bytes"]
 
 
@@ -89,7 +82,7 @@ def test_any_grid_agrees_with_scoring_every_round(simulate, monkeypatch, seed):
     arrivals = every[held].groupby("seed").first().reindex(sorted(study["seeds"]))
 
     if seed % 2:
-        monkeypatch.setattr("fedsim_des.study.grid.CHEAP", 0)
+        monkeypatch.setattr("fedsim_des.study.scoring.grid.CHEAP", 0)
     study |= {"target": {metric: threshold, "sustain": sustain}}
     default = simulate(study)
     for results in (default, simulate(study | {"evaluate": {"every": 37}})):

@@ -10,7 +10,7 @@ from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted,
 from fedsim_des.algorithms.icgm.constants import Constants
 from fedsim_des.algorithms.icgm.delegates import Choice, Delegates, parse_choice
 from fedsim_des.algorithms.icgm.parameters import ParameterRule
-from fedsim_des.algorithms.shared.estimators import Estimate, Estimator, Exact, Sarah
+from fedsim_des.algorithms.shared.estimators import Estimator, Exact, GradientEstimate, Sarah
 from fedsim_des.algorithms.shared.polls import Poll
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count
@@ -22,7 +22,7 @@ from fedsim_des.federation.setting import Setting
 
 @dataclass
 class IcgmState(State):
-    estimate: Estimate
+    estimate: GradientEstimate
     delegates: Delegates
     constants: Constants
 

@@ -15,7 +15,7 @@ from fedsim_des.core.work import Vector
 
 
 @dataclass
-class Estimate:
+class GradientEstimate:
     g: Vector
     memory: Any = None
 
@@ -23,11 +23,13 @@ class Estimate:
 class Estimator(Component, family="estimator"):
     """Keeps g near the objective's gradient as the model moves."""
 
-    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> GradientEstimate:
         """The estimate at the first model, from `poll.first`."""
-        return Estimate(first.mean())
+        return GradientEstimate(first.mean())
 
-    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+    async def update(
+        self, estimate: GradientEstimate, old: Vector, new: Vector, poll: Poll, beta: float
+    ) -> GradientEstimate:
         """The estimate at `new`, from the one at `old`."""
         raise NotImplementedError(f"{type(self).__name__} needs an `async def update` method")
 
@@ -56,14 +58,16 @@ class Unbiased(Estimator, kind="sample"):
         """G, from the cohort's gradients at x. It is not called while there is an anchor."""
         return sample.mean()
 
-    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+    async def update(
+        self, estimate: GradientEstimate, old: Vector, new: Vector, poll: Poll, beta: float
+    ) -> GradientEstimate:
         memory = estimate.memory
         g = await self.exact(memory, poll.fed.round + 1, new, poll)
         if g is None and (anchor := self.anchor(memory)):
             g = (await poll.random(new, anchor[0], mix=(1, -1))).mean(name="change") + anchor[1]
         elif g is None:
             g = self.sampled(memory, await poll.random(new), poll)
-        return Estimate(g, memory)
+        return GradientEstimate(g, memory)
 
 
 class Exact(Unbiased, kind="exact"):
@@ -85,9 +89,9 @@ class Saga(Unbiased, kind="saga"):
 
     keeps_table = True
 
-    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> GradientEstimate:
         g = first.mean()
-        return Estimate(g, Variates(g, g, {reply.client: reply.gradients[0] for reply in first.replies}))
+        return GradientEstimate(g, Variates(g, g, {reply.client: reply.gradients[0] for reply in first.replies}))
 
     async def exact(self, memory: Variates, t: int, x: Vector, poll: Poll) -> Vector | None:
         if t > 1 or poll.cheap_start:
@@ -120,9 +124,9 @@ class Svrg(_Refreshed, Unbiased, kind="svrg"):
     After a cheap start, `G = grad f_S(x)` until the first refresh.
     """
 
-    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> GradientEstimate:
         g = first.mean()
-        return Estimate(g, [] if poll.cheap_start else [x, g])
+        return GradientEstimate(g, [] if poll.cheap_start else [x, g])
 
     async def exact(self, memory: list[Vector], t: int, x: Vector, poll: Poll) -> Vector | None:
         if t > 0 and self.refreshes(poll):
@@ -141,7 +145,7 @@ class _Recursive(Estimator):
     def inner(self) -> Unbiased:
         raise NotImplementedError
 
-    def start(self, x: Vector, first: Gradients, poll: Poll) -> Estimate:
+    def start(self, x: Vector, first: Gradients, poll: Poll) -> GradientEstimate:
         return self.inner().start(x, first, poll)
 
     def synchronises(self) -> bool:
@@ -150,7 +154,9 @@ class _Recursive(Estimator):
     def takes_beta(self) -> bool:
         return True
 
-    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+    async def update(
+        self, estimate: GradientEstimate, old: Vector, new: Vector, poll: Poll, beta: float
+    ) -> GradientEstimate:
         inner, memory = self.inner(), estimate.memory
         exact = await inner.exact(memory, poll.fed.round, old, poll)
         kept = (1 - beta) * estimate.g
@@ -158,7 +164,7 @@ class _Recursive(Estimator):
             sample = await poll.random(old, new)
             unbiased = inner.sampled(memory, sample, poll) if exact is None else exact
             change = sample.mean(lambda reply: reply.gradients[1] - reply.gradients[0], "change")
-            return Estimate(kept + beta * unbiased + change, memory)
+            return GradientEstimate(kept + beta * unbiased + change, memory)
         # Otherwise a client adds up its own terms, and sends one vector.
         if exact is not None:
             known, sample = exact, await poll.random(old, new, mix=(-1, 1))
@@ -166,7 +172,7 @@ class _Recursive(Estimator):
             known, sample = anchor[1], await poll.random(old, anchor[0], new, mix=(beta - 1, -beta, 1))
         else:
             known, sample = 0 * kept, await poll.random(old, new, mix=(beta - 1, 1))
-        return Estimate(kept + beta * known + sample.mean(name="change"), memory)
+        return GradientEstimate(kept + beta * known + sample.mean(name="change"), memory)
 
 
 class Recursive(_Recursive, kind="rg"):
@@ -214,8 +220,10 @@ class Sarah(_Refreshed, kind="sarah"):
     refresh: Probability | None = 0
     """The chance that a round takes a full synchronisation instead, as in PAGE; `null` is the cohort's share."""
 
-    async def update(self, estimate: Estimate, old: Vector, new: Vector, poll: Poll, beta: float) -> Estimate:
+    async def update(
+        self, estimate: GradientEstimate, old: Vector, new: Vector, poll: Poll, beta: float
+    ) -> GradientEstimate:
         if self.refreshes(poll):
-            return Estimate((await poll.everyone(new)).mean())
+            return GradientEstimate((await poll.everyone(new)).mean())
         sample = await poll.random(old, new, mix=(-1, 1))
-        return Estimate(estimate.g + sample.mean(name="change"))
+        return GradientEstimate(estimate.g + sample.mean(name="change"))

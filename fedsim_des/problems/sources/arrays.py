@@ -14,7 +14,7 @@ from pydantic import Field
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import read_bytes, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
+from fedsim_des.problems.dataset import Raw, Samples, whole_if_possible
 from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.sources.base import Stored
 
@@ -48,7 +48,7 @@ def from_named_arrays(arrays: Mapping[str, Any], origin: str) -> Raw:
     if near := [name for name in names if name not in ARRAYS and (name.startswith("client") or "test" in name)]:
         raise InputError(f"{origin} has an array '{names[near[0]]}'; the names that are read are {', '.join(ARRAYS)}")
     found: list[Any] = [as_array(arrays[names[name]]) if name in names else None for name in ARRAYS]
-    return Raw(Rows(*found[:3]), Rows(*found[3:]) if "x_test" in names else None)
+    return Raw(Samples(*found[:3]), Samples(*found[3:]) if "x_test" in names else None)
 
 
 def as_array(values: Any) -> NDArray:
@@ -79,7 +79,7 @@ class Libsvm(Stored, kind="libsvm"):
         for x in inputs:
             x.indices -= first
         inputs = tuple(type(x)((x.data, x.indices, x.indptr), (x.shape[0], self.features or width)) for x in inputs)
-        return Raw.of(map(Rows, inputs, whole_if_possible(list(labels))))
+        return Raw.of(map(Samples, inputs, whole_if_possible(list(labels))))
 
 
 def _read_libsvm(path: Path, option: str) -> tuple[Any, NDArray]:

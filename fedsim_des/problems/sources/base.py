@@ -26,6 +26,8 @@ class DataSource(Component, family="data"):
 
     default_test_fraction: ClassVar[float] = 0.0
     """The share of rows to test on when neither the data nor the scenario says."""
+    wrapper: ClassVar[Any]
+    """The source that holds the user's own code or data. It registers itself, as the kinds do."""
 
     @property
     def per_seed(self) -> bool:
@@ -48,9 +50,7 @@ class DataSource(Component, family="data"):
 
     @classmethod
     def adopt(cls, code: Any, options: dict[str, Any]) -> Any:
-        from fedsim_des.problems.sources.own import OwnData
-
-        return OwnData.wrap(code, options)
+        return DataSource.wrapper.wrap(code, options)
 
     @contextmanager
     def located_errors(self) -> Iterator[None]:

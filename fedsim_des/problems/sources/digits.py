@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedsim_des.problems.dataset import Raw, Rows
+from fedsim_des.problems.dataset import Raw, Samples
 from fedsim_des.problems.sources.base import Stored
 
 
@@ -21,4 +21,4 @@ class Digits(Stored, kind="digits"):
 
     def read(self) -> Raw:
         table = np.loadtxt(self.paths()[0], delimiter=",")
-        return Raw(Rows(table[:, :-1] / 16, table[:, -1].astype(np.int64)))
+        return Raw(Samples(table[:, :-1] / 16, table[:, -1].astype(np.int64)))

@@ -8,7 +8,7 @@ from pydantic import Field
 from fedsim_des.core.options import Count, Probability
 from fedsim_des.core.streams import stream
 from fedsim_des.problems.counting import Ints, apportion
-from fedsim_des.problems.dataset import Dataset, Rows
+from fedsim_des.problems.dataset import Dataset, Samples
 from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.sources.base import Generated
 
@@ -48,14 +48,14 @@ class Synthetic(Generated, kind="synthetic"):
             # Drawn in float32 whatever the dtype, so that both precisions see the same problem.
             x = stream(seed, f"synthetic {name}").standard_normal((size.sum(), self.features), dtype=np.float32)
             x *= deviation
-            splits[name] = Rows(x, np.empty(len(x), dtype=np.int64), np.repeat(np.arange(clients), size))
+            splits[name] = Samples(x, np.empty(len(x), dtype=np.int64), np.repeat(np.arange(clients), size))
         self._label([(splits[name], [0, *np.cumsum(size).tolist()]) for name, size in sizes.items()], clients, seed)
-        cast = {name: Rows(rows.x.astype(dtype, copy=False), rows.y, rows.client) for name, rows in splits.items()}
+        cast = {name: Samples(rows.x.astype(dtype, copy=False), rows.y, rows.client) for name, rows in splits.items()}
         return Dataset(
             cast["train"], "classification", self.classes, cast.get("test"), cast.get("validation"), range(clients)
         )
 
-    def _label(self, splits: list[tuple[Rows, list[int]]], clients: int, seed: int) -> None:
+    def _label(self, splits: list[tuple[Samples, list[int]]], clients: int, seed: int) -> None:
         """Move each client's rows to its own mean, and label them by its own model."""
         rng = stream(seed, "synthetic clients")
         for client, centre in enumerate(rng.normal(0, self.beta, clients).astype(np.float32)):
@@ -97,7 +97,7 @@ class Quadratic(Generated, kind="quadratic"):
                 curvature, centre = draws.random(piece.shape).swapaxes(0, 1)
                 piece[:, 0], piece[:, 1] = np.clip(shared + self.noise * curvature, 1, 100), 10 * centre
                 piece[:, 0, flat] = 1e-6
-            splits[name] = Rows(x, np.zeros((len(x), 1), dtype=dtype), np.repeat(np.arange(clients), size))
+            splits[name] = Samples(x, np.zeros((len(x), 1), dtype=dtype), np.repeat(np.arange(clients), size))
         return Dataset(splits["train"], "quadratic", 1, splits.get("test"), splits.get("validation"), range(clients))
 
 

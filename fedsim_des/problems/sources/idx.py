@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import read_bytes, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.problems.dataset import Raw, Rows
+from fedsim_des.problems.dataset import Raw, Samples
 from fedsim_des.problems.sources.base import Stored, without_twins
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -81,4 +81,4 @@ def parse_idx(content: bytes, name: str) -> NDArray:
 
 def from_idx(arrays: list[NDArray]) -> Raw:
     """Images and labels in turn. Grey images gain their channel."""
-    return Raw.of(Rows(x[:, None] if x.ndim == 3 else x, y) for x, y in zip(arrays[::2], arrays[1::2], strict=True))
+    return Raw.of(Samples(x[:, None] if x.ndim == 3 else x, y) for x, y in zip(arrays[::2], arrays[1::2], strict=True))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import COMPRESSIONS, read_bytes, reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.problems.dataset import Raw, Rows, joined, whole_if_possible
+from fedsim_des.problems.dataset import Raw, Samples, joined, whole_if_possible
 from fedsim_des.problems.sources.base import Stored, without_twins
 
 FEMNIST = (1, 28, 28)
@@ -37,7 +37,7 @@ class Leaf(Stored, kind="leaf"):
         if splits[0].x.dtype.kind == "U":
             return self._characters(splits)
         return Raw.of(
-            map(Rows, (s.x for s in splits), whole_if_possible([s.y for s in splits]), (s.client for s in splits))
+            map(Samples, (s.x for s in splits), whole_if_possible([s.y for s in splits]), (s.client for s in splits))
         )
 
     def _splits(self) -> list[list[Path]]:
@@ -51,7 +51,7 @@ class Leaf(Stored, kind="leaf"):
             raise InputError(f"there are no .json files in {folders[0]}")
         return list(map(without_twins, splits))
 
-    def _characters(self, splits: list[Rows]) -> Raw:
+    def _characters(self, splits: list[Samples]) -> Raw:
         if any(s.y.dtype != "U1" or np.ptp(np.strings.str_len(s.x)) for s in splits):
             raise InputError(
                 f"{self.path} holds text. Only strings of one length with a character as the label are read as they "
@@ -60,13 +60,13 @@ class Leaf(Stored, kind="leaf"):
         codes = [(s.x.view(np.uint32).reshape(len(s.x), -1), s.y.view(np.uint32)) for s in splits]
         alphabet = np.unique(np.concatenate([np.unique(array) for pair in codes for array in pair]))
         tokens = (
-            Rows(alphabet.searchsorted(x), alphabet.searchsorted(y), split.client)
+            Samples(alphabet.searchsorted(x), alphabet.searchsorted(y), split.client)
             for (x, y), split in zip(codes, splits, strict=True)
         )
         return Raw.of(tokens, vocabulary=list(map(chr, alphabet)))
 
 
-def _users(path: Path) -> list[Rows]:
+def _users(path: Path) -> list[Samples]:
     with reading(path, "LEAF JSON"):
         content = json.loads(read_bytes(path))
     try:
@@ -81,7 +81,7 @@ def _users(path: Path) -> list[Rows]:
     return [_rows(x, y, name, f"{path}, user '{name}'") for name, (x, y, count) in users.items() if count or x]
 
 
-def _rows(x: Any, y: Any, name: str, where: str) -> Rows:
+def _rows(x: Any, y: Any, name: str, where: str) -> Samples:
     try:
         inputs: NDArray = np.array(x)
         labels = np.array(y)
@@ -95,4 +95,4 @@ def _rows(x: Any, y: Any, name: str, where: str) -> Rows:
         raise InputError(f"{where}: a row is a list with text in it. Give a function that turns such data into arrays")
     if inputs.shape[1:] == (784,) and inputs.dtype.kind in "fi":
         inputs = inputs.astype(np.float32).reshape(-1, *FEMNIST)
-    return Rows(inputs, labels, np.full(len(labels), name))
+    return Samples(inputs, labels, np.full(len(labels), name))

@@ -15,7 +15,7 @@ import numpy as np
 from fedsim_des.core.errors import InputError, InputWarning
 from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.problems.dataset import Raw, Rows, joined
+from fedsim_des.problems.dataset import Raw, Samples, joined
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.problems.sources.idx import contents, find_file, find_idx, from_idx, parse_idx
 
@@ -178,9 +178,9 @@ class Cifar10(Named, kind="cifar10"):
         return [(found[name], f"{name} in {path}") for name in self.batches]
 
 
-def _cifar_batch(content: bytes, name: str) -> Rows:
+def _cifar_batch(content: bytes, name: str) -> Samples:
     """A record is a byte of label, then the red, green and blue planes."""
     if not content or len(content) % 3073:
         raise InputError(f"{name} is damaged: its {len(content):,} bytes are not whole records of 3,073")
     records = np.frombuffer(content, np.uint8).reshape(-1, 3073)
-    return Rows(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0])
+    return Samples(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0])

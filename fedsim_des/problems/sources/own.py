@@ -15,9 +15,9 @@ from pydantic import PrivateAttr
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
 from fedsim_des.core.usercode import check_keywords, locate, reference_to, seeded_globals
-from fedsim_des.problems.dataset import Raw, Rows, joined
+from fedsim_des.problems.dataset import Raw, Samples, joined
 from fedsim_des.problems.sources.arrays import as_array, from_named_arrays
-from fedsim_des.problems.sources.base import Stored
+from fedsim_des.problems.sources.base import DataSource, Stored
 
 _FORMS = (
     "a list, dict or generator with an (x, y) pair or a Dataset for each client; one pair of arrays (x, y); "
@@ -134,19 +134,19 @@ def _per_client(data: Any) -> Mapping[Any, Any] | None:
     return dict(enumerate(data)) if isinstance(data, list) else data if isinstance(data, Mapping) else None
 
 
-def _split(data: Any, position: dict[Any, int]) -> Rows:
+def _split(data: Any, position: dict[Any, int]) -> Samples:
     if (clients := _per_client(data)) is None:
         if isinstance(data, tuple) and not (data and hasattr(data[0], "shape")):
             raise InputError(f"a tuple must be a pair of arrays. Expected {_FORMS}")
         return _rows(data, "the data")
     parts = ((position.get(name, -1), _rows(part, f"client {name!r}")) for name, part in clients.items())
-    filled = [Rows(rows.x, rows.y, np.full(len(rows.y), place)) for place, rows in parts if len(rows.y)]
+    filled = [Samples(rows.x, rows.y, np.full(len(rows.y), place)) for place, rows in parts if len(rows.y)]
     if not filled:
         raise InputError("no client has any rows")
     return joined(filled)
 
 
-def _rows(data: Any, owner: str) -> Rows:
+def _rows(data: Any, owner: str) -> Samples:
     if isinstance(data, Mapping) and data.keys() == {"x", "y"}:
         data = data["x"], data["y"]
     elif not isinstance(data, tuple | list):
@@ -156,7 +156,7 @@ def _rows(data: Any, owner: str) -> Rows:
     x, y = map(as_array, data)
     if not x.ndim or not y.ndim or len(x) != len(y):
         raise InputError(f"{owner} needs one y for each row of x, but their shapes are {x.shape} and {y.shape}")
-    return Rows(x, y)
+    return Samples(x, y)
 
 
 def _stacked(dataset: Any, owner: str) -> Any:
@@ -175,3 +175,6 @@ def _stacked(dataset: Any, owner: str) -> Any:
         x.append(as_array(item[0]))
         y.append(as_array(item[1]))
     return x, y
+
+
+DataSource.wrapper = OwnData

@@ -12,8 +12,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import NO_NAME, NO_NUMBER, NUMBER, TEXT, Table, read_table
-from fedsim_des.problems.dataset import Raw, Rows, whole_if_possible
+from fedsim_des.core.tabular import NO_NAME, NO_NUMBER, NUMBER, TEXT, Sheet, read_table
+from fedsim_des.problems.dataset import Raw, Samples, whole_if_possible
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.problems.sources.categories import categories, with_categories
 
@@ -44,7 +44,7 @@ class Tabular(Stored):
     merge_spellings: bool | None = None
     """Whether labels, clients or categories such as `Yes`, `yes` and `yes.` are one. If unset, a mix is an error."""
 
-    def table(self, path: Path) -> Table:
+    def table(self, path: Path) -> Sheet:
         raise NotImplementedError
 
     def paths(self) -> list[Path]:
@@ -68,9 +68,9 @@ class Tabular(Stored):
         names, inputs = with_categories(features, numbers, coded) if coded else (features, numbers)
         named = [table for table in tables if self.client and (table is tables[0] or table.has(self.client))]
         clients: list[Any] = self._names(named, self.client) if self.client else []
-        return replace(Raw.of(map(Rows, inputs, self._labels(tables), [*clients, None, None])), feature_names=names)
+        return replace(Raw.of(map(Samples, inputs, self._labels(tables), [*clients, None, None])), feature_names=names)
 
-    def _features(self, table: Table) -> list[str]:
+    def _features(self, table: Sheet) -> list[str]:
         others = {table.find(name) for name in (*self.label, *self.ignore, *filter(None, [self.client]))}
         features = [table.find(name) for name in self.features or table.names]
         if self.features and (both := [name for name in features if name in map(table.find, self.label)]):
@@ -84,7 +84,7 @@ class Tabular(Stored):
             raise InputError(f"{table.path} has no columns left to use as features")
         return features
 
-    def _labels(self, tables: list[Table]) -> list[NDArray]:
+    def _labels(self, tables: list[Sheet]) -> list[NDArray]:
         numeric = tables[0].matches(self.label[0], NUMBER).mean()
         # A few words among numbers are mistakes, unless the user says that these are classes.
         if len(self.label) == 1 and (numeric < 1 if self.task == "classification" else numeric <= 0.5):
@@ -92,7 +92,7 @@ class Tabular(Stored):
         labels = [np.column_stack([table.numbers(name) for name in self.label]) for table in tables]
         return whole_if_possible(labels) if len(self.label) == 1 else labels
 
-    def _names(self, tables: list[Table], column: str, gaps: bool = False) -> list[NDArray]:
+    def _names(self, tables: list[Sheet], column: str, gaps: bool = False) -> list[NDArray]:
         """A column of text from each table, under one spelling for each name. With `gaps`, a missing one is ''."""
         spelling: dict[str, str] = {}
         names = []
@@ -109,7 +109,7 @@ class Tabular(Stored):
         return names
 
 
-def _numbers(table: Table, columns: list[str]) -> NDArray:
+def _numbers(table: Sheet, columns: list[str]) -> NDArray:
     """These columns as a matrix. If some hold text, the error names them all."""
     table.refuse(table.summaries(), table.names[0], "remove this row of totals")
     x, errors = np.empty((len(columns), len(table.rows))), {}
@@ -130,7 +130,7 @@ def _numbers(table: Table, columns: list[str]) -> NDArray:
     return x.T
 
 
-def _holds_text(table: Table, column: str) -> bool:
+def _holds_text(table: Sheet, column: str) -> bool:
     """A few words among numbers are mistakes instead."""
     numbers, gaps = (table.matches(column, pattern).sum() for pattern in (NUMBER, NO_NUMBER))
     return bool(len(table.rows) - gaps > 2 * numbers)
@@ -143,7 +143,7 @@ def _plain_spelling(name: str) -> str:
 class Parquet(Tabular, kind="parquet"):
     """A Parquet file, or a folder of them."""
 
-    def table(self, path: Path) -> Table:
+    def table(self, path: Path) -> Sheet:
         return _read_parquet(path)
 
 
@@ -164,13 +164,13 @@ class Csv(Tabular, kind="csv"):
             raise ValueError("unknown text encoding; try utf-8, cp1252 or utf-16") from None
         return name
 
-    def table(self, path: Path) -> Table:
+    def table(self, path: Path) -> Sheet:
         if path.suffix.lower() == ".parquet":
             return _read_parquet(path)
         return read_table(path, self.label, self.decimal, self.encoding)
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(path: Path) -> Sheet:
     from pyarrow import parquet
 
     table = parquet.read_table(path)
@@ -178,7 +178,7 @@ def _read_parquet(path: Path) -> Table:
     if not table.num_rows or not names:
         raise InputError(f"{path} has no rows")
     columns = [_parquet_cells(table[name]) for name in names]
-    return Table(path, names, columns, np.arange(table.num_rows) + 1, decimal=".")
+    return Sheet(path, names, columns, np.arange(table.num_rows) + 1, decimal=".")
 
 
 def _parquet_cells(column: Any) -> NDArray:

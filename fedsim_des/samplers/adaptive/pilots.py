@@ -10,7 +10,7 @@ from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Model, RunEnded, Selection
 from fedsim_des.samplers import optimal
 from fedsim_des.samplers.adaptive import guard
-from fedsim_des.samplers.draws import Distribution, Floats
+from fedsim_des.samplers.draws import ClientDistribution, Floats
 from fedsim_des.samplers.power_of_choice import poll
 from fedsim_des.samplers.sampler import Sampler
 from fedsim_des.samplers.statistical import Knowledge
@@ -115,7 +115,7 @@ class Piloted:
                 return False
             fed.rewind(state.start, 0)
             state.knowledge.piloting = True
-            state.knowledge.distribution = Distribution.of(fed, fed.shares if pilots else np.ones(fed.clients))
+            state.knowledge.distribution = ClientDistribution.of(fed, fed.shares if pilots else np.ones(fed.clients))
             initial = pilots[0].losses[0] if pilots else await self._loss(state, fed)
             pilots.append(Pilot(await self._begin(state, fed), fed.model, {0: initial}))
         pilot = pilots[-1]
@@ -141,7 +141,7 @@ class Piloted:
         """Estimate the training loss from one cohort, drawn by data share. Keeping it makes the polls comparable."""
         method = self.method
         if state.panel is None or not fed.is_available(state.panel.clients).any():
-            state.panel = Distribution.of(fed, fed.shares).draw(fed, method.cohort, replacement=False)
+            state.panel = ClientDistribution.of(fed, fed.shares).draw(fed, method.cohort, replacement=False)
         # A poll reads no more rows than a job does, and waits no longer.
         rows = (
             None

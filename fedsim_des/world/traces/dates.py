@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime, time
 
 import numpy as np
 
-from fedsim_des.core.tabular import Table
+from fedsim_des.core.tabular import Sheet
 
 _DOTTED = re.compile(r"(?<=\d)[_ t](\d\d)\.(\d\d)\.(\d\d)$")
 _CLOCK = re.compile(
@@ -24,7 +24,7 @@ _RIVALS = {"%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d"}
 """Orders that may fit the same text. Only those that fit all such dates of a file count."""
 
 
-def dates(table: Table, columns: Sequence[str], date_format: str | None) -> np.ndarray:
+def dates(table: Sheet, columns: Sequence[str], date_format: str | None) -> np.ndarray:
     """Columns of dates, in Unix time. Whether the day or the month comes first is settled for all of them at once."""
     texts = [table.text(column) for column in columns]
     times = np.array([[_exact(cell, date_format) for cell in cells] for cells in texts])

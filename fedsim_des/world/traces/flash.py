@@ -21,7 +21,7 @@ _EVENTS = {
 
 
 def read_phone(name: Any, record: dict[str, Any], left_out: LeftOut) -> tuple[Any, np.ndarray, float]:
-    """A phone's name, its stays, and when its log begins, or NaN. A phone whose log is unusable has no stay."""
+    """A phone's name, its sessions, and when its log begins, or NaN. An unusable log has no session."""
     if "messages" in record and isinstance(messages := record["messages"] or "", str):
         name = record["guid"] if isinstance(record.get("guid"), str) else name
         try:
@@ -37,7 +37,7 @@ def read_phone(name: Any, record: dict[str, Any], left_out: LeftOut) -> tuple[An
 
 
 def _replay(messages: str) -> tuple[np.ndarray, float]:
-    """A phone is ready while it is locked, charging and on Wi-Fi. As in FLASH, a stay that never ends is left out."""
+    """A phone is ready while it is locked, charging and on Wi-Fi. As in FLASH, an unended session is left out."""
     state = {"locked": False, "charging": False, "wifi": False}
     switches: list[float] = []
     began = np.nan

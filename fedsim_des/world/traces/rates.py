@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, model_validator
 from fedsim_des.core import tabular
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS, Duration, ticks
-from fedsim_des.world.curves import Shifted, Table, to_ticks
+from fedsim_des.world.curves import Shifted, StepCurve, to_ticks
 from fedsim_des.world.draws import Site
 from fedsim_des.world.profiles import Curves, Per, Profile, Span
 from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, in_id_order, one
@@ -28,7 +28,7 @@ def _offset(value: object) -> object:
     return None if value == "random" else value
 
 
-class Trace(TimedReader[dict[str, Table]], Profile, kind="trace"):
+class Trace(TimedReader[dict[str, StepCurve]], Profile, kind="trace"):
     """Measured rates. Each file is a trace, or holds one for each client that it names. A trace loops."""
 
     used_after_reading = ("base", "per", "offset")
@@ -91,12 +91,12 @@ class Trace(TimedReader[dict[str, Table]], Profile, kind="trace"):
         means = np.array([table.mean for table in tables])[dealt]
         return means if self.per == "client" else float(means[0])
 
-    def _deal(self, site: Site) -> tuple[list[Table], np.ndarray]:
+    def _deal(self, site: Site) -> tuple[list[StepCurve], np.ndarray]:
         names = [name for file in self.contents() for name in file]
         tables = [table for file in self.contents() for table in file.values()]
         return tables, assign(site, names) if self.per == "client" else site.deal(len(tables))
 
-    def _read(self, path: Path, left_out: LeftOut) -> dict[str, Table]:
+    def _read(self, path: Path, left_out: LeftOut) -> dict[str, StepCurve]:
         if self._has_header:
             clients = in_id_order(self._from_csv(path, left_out))
             return {client: self._looping(*_samples(rows, left_out)) for client, rows in clients.items()}
@@ -111,14 +111,14 @@ class Trace(TimedReader[dict[str, Table]], Profile, kind="trace"):
             log = _samples(self._times_and_values(table, "1", "2"), left_out)
         return {UNNAMED: self._looping(*log)}
 
-    def _looping(self, edges: np.ndarray, values: np.ndarray) -> Table:
+    def _looping(self, edges: np.ndarray, values: np.ndarray) -> StepCurve:
         if not 1 / NS <= edges[-1] <= 30 * YEAR:
             raise ValueError(f"it lasts {edges[-1]:g} s, which cannot be true; check the unit of its times")
         if self.resolution:
             edges, values = _average(edges, values, self.resolution)
-        return Table(to_ticks(edges[:-1]), values * one(self._unit()), ticks(edges[-1]))
+        return StepCurve(to_ticks(edges[:-1]), values * one(self._unit()), ticks(edges[-1]))
 
-    def _times_and_values(self, table: tabular.Table, time: str, value: str) -> np.ndarray:
+    def _times_and_values(self, table: tabular.Sheet, time: str, value: str) -> np.ndarray:
         return np.column_stack([self._times(table, [time])[0], table.numbers(value, gaps=True)])
 
     def _from_csv(self, path: Path, left_out: LeftOut) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import field_validator
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.tabular import NO_NUMBER, Table, is_numeric, read_table, read_unnamed
+from fedsim_des.core.tabular import NO_NUMBER, Sheet, is_numeric, read_table, read_unnamed
 from fedsim_des.core.units import parse_quantity
 from fedsim_des.world.traces.dates import dates
 from fedsim_des.world.traces.files import LeftOut, Reader, T
@@ -41,7 +41,7 @@ class TextReader(Reader[T]):
             if getattr(self, key) is not None:
                 raise InputError(f"the format '{format}' does not take this option", (key,))
 
-    def _named(self, path: Path, required: Sequence[str]) -> Table:
+    def _named(self, path: Path, required: Sequence[str]) -> Sheet:
         """The records below a header, without closing totals and the repeats of the header that joined files have."""
         table = read_table(path, [*required, *filter(None, [self.client_column])], self.decimal, comments=True)
         return table.only(~(table.summaries() | (table.cells(required[0]) == table.find(required[0]))))
@@ -51,7 +51,7 @@ class TextReader(Reader[T]):
         return np.column_stack([table.numbers(column, gaps=True) for column in columns])
 
     def _by_client(
-        self, table: Table, records: np.ndarray, complete: Any, left_out: LeftOut, impossible: Any = None
+        self, table: Sheet, records: np.ndarray, complete: Any, left_out: LeftOut, impossible: Any = None
     ) -> dict[str, np.ndarray]:
         """Each client's usable records, of which there is one for each row of the table."""
         clients = [_WHOLE.sub(r"\1", name) for name in table.text(self._who)] if table.has(self._who) else None
@@ -84,7 +84,7 @@ class TimedReader(TextReader[T]):
             raise ValueError("expected a unit of time such as s or ms") from None
         return unit
 
-    def _times(self, table: Table, columns: Sequence[str]) -> tuple[np.ndarray, bool]:
+    def _times(self, table: Sheet, columns: Sequence[str]) -> tuple[np.ndarray, bool]:
         """These columns in seconds, and whether they were dates, which have no time 0 of their own."""
         first = next((cell for cell in table.cells(columns[0]) if not NO_NUMBER.fullmatch(cell)), "0")
         if self.date_format or not is_numeric(first):

@@ -10,9 +10,8 @@ from fedsim_des.engine.task import Task
 from fedsim_des.federation.records import Model
 from fedsim_des.federation.requests import Compute
 from fedsim_des.problems.instance import Instance
+from fedsim_des.study.planning.setup import SECANTS
 
-SECANTS = ("smoothness", "delegate_dissimilarity", "dissimilarity")
-"""L_1, Delta_1 and delta of Jiang, Rodomanov and Stich, with the first client that holds data as f_1."""
 MOST_VALUES = 2**22
 """Clients are taken in groups whose gradients have about this many entries."""
 

@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,10 @@ from filelock import FileLock, Timeout
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.stored import INSTANCES, MANIFEST, SPARE_MANIFEST, UNREADABLE, Receipt, is_whole
 from fedsim_des.core.tables import COLUMNS, model_path, point_id
-from fedsim_des.study import checkpoint
-from fedsim_des.study.manifest import Manifest, describe, differences, retyped
-from fedsim_des.study.parts import encode, standard_table
-from fedsim_des.study.plan import Group, Plan
-from fedsim_des.study.shift import Yield
+from fedsim_des.study.planning.plan import Plan, SeedGroup
+from fedsim_des.study.storing import checkpoint
+from fedsim_des.study.storing.manifest import Manifest, describe, differences, retyped
+from fedsim_des.study.storing.parts import SliceResult, encode, standard_table
 
 _DERIVED = ("report.html", "loss.png")
 _OURS = ("scenario.yaml", "models", "checkpoints", "tuning", INSTANCES, *_DERIVED, *COLUMNS)
@@ -41,7 +40,7 @@ class DifferentStudyError(InputError):
 class Progress:
     """How far a group has come."""
 
-    group: Group
+    group: SeedGroup
     parts: int = 0
     snapshot: Any = None
     progress: float = 0.0
@@ -76,7 +75,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-class Folder:
+class FolderWriter:
     """A result folder, opened for writing by the process that holds its lock."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
@@ -90,9 +89,9 @@ class Folder:
             advice = "To start afresh, choose another folder with --out, or delete this one."
             raise DifferentStudyError(f"{path} holds the results of a different study:{listed}\n{advice}")
         self._retype(stored, old)
-        existing = [Group(g["arm"], tuple(g["seeds"]), tuple(g["describes"])) for g in old.get("groups", ())]
+        existing = [SeedGroup(g["arm"], tuple(g["seeds"]), tuple(g["describes"])) for g in old.get("groups", ())]
         self.groups = plan.groups(existing)
-        self.manifest["groups"] = [asdict(group) for group in self.groups]
+        self.manifest["groups"] = [{"arm": g.case, "seeds": g.seeds, "describes": g.describes} for g in self.groups]
         self.manifest["notes"] = list(dict.fromkeys([*self.manifest["notes"], *old.get("notes", ())]))
 
     def begin(self, scenario_text: str) -> list[Progress]:
@@ -112,29 +111,29 @@ class Folder:
             (self.path / name).unlink(missing_ok=True)
         return todo
 
-    def commit(self, state: Progress, done: Yield) -> None:
-        """Write what a shift produced, and move the group's state on."""
-        group, arm = state.group, self.plan.arms[state.group.arm]
+    def commit(self, state: Progress, done: SliceResult) -> None:
+        """Write what a time slice produced, and move the group's state on."""
+        group, case = state.group, self.plan.cases[state.group.case]
         self.add_notes(done.notes)
         files = {self._part(table, group, state.parts): data for table, data in done.parts.items()}
-        files |= {model_path(self.path, arm.setup.values, arm.name, seed): data for seed, data in done.models.items()}
+        files |= {model_path(self.path, case.setup.values, case.name, seed): data for seed, data in done.models.items()}
         for path, data in files.items():
             write_atomically(path, data)
         state.files += [path.relative_to(self.path).as_posix() for path in files]
         state.parts, state.snapshot, state.progress = state.parts + 1, done.snapshot, done.progress
         if done.snapshot is None:
-            runs = standard_table("runs", done.runs, arm, self.plan)
+            runs = standard_table("runs", done.runs, case, self.plan)
             instances = {str(seed): self._keep(files) for seed, files in done.origins.items()}
             shared = dict.fromkeys(name for names in instances.values() for name in names.values())
             listed = runs.replace_schema_metadata(Receipt([*state.files, *shared], instances).metadata())
-            write_atomically(self._part("runs", group, 0), encode(listed, arm.keys))
+            write_atomically(self._part("runs", group, 0), encode(listed, case.keys))
             self._checkpoint(group).unlink(missing_ok=True)
             return
         try:
             write_atomically(self._checkpoint(group), checkpoint.dumps(state))
         except checkpoint.UnsavableError as error:
             self.add_notes(
-                [f"the state of '{arm.name}' holds {error}, so its runs start again if they are interrupted"]
+                [f"the state of '{case.name}' holds {error}, so its runs start again if they are interrupted"]
             )
 
     def add_notes(self, notes: list[str]) -> None:
@@ -164,23 +163,23 @@ class Folder:
         The manifest goes last, so the same command finishes this if it is interrupted.
         """
         moved = {
-            arm: (point_id(new["values"], method), {"method": method} | new["values"])
+            case: (point_id(new["values"], method), {"method": method} | new["values"])
             for old, new in zip(before.get("points", ()), after.get("points", ()), strict=True)
             for method in old["methods"]
-            if (arm := point_id(old["values"], method)) != point_id(new["values"], method)
+            if (case := point_id(old["values"], method)) != point_id(new["values"], method)
         }
         if not moved:
             return
         for path in list(self.path.glob("*/*")):
-            if (arm := path.stem.partition("-")[0]) not in moved:
+            if (case := path.stem.partition("-")[0]) not in moved:
                 continue
-            new_arm, keys = moved[arm]
-            renamed = path.with_name(path.name.replace(arm, new_arm))
+            new_case, keys = moved[case]
+            renamed = path.with_name(path.name.replace(case, new_case))
             if path.suffix == ".parquet":
                 if (table := _read(path)) is not None:
                     keys = {key: value for key, value in keys.items() if key in table.column_names}
                     if files := (receipt := Receipt.of(table.schema)).files:
-                        files = [name.replace(arm, new_arm) for name in files]
+                        files = [name.replace(case, new_case) for name in files]
                         table = table.replace_schema_metadata(receipt._replace(files=files).metadata())
                     write_atomically(renamed, encode(table.drop_columns(list(keys)), keys))
             elif path.parent.name == "models":
@@ -190,7 +189,7 @@ class Folder:
             group["arm"] = moved[group["arm"]][0] if group["arm"] in moved else group["arm"]
         self._write_manifest(after)
 
-    def _is_done(self, group: Group) -> bool:
+    def _is_done(self, group: SeedGroup) -> bool:
         """A group is run again if a file of its is gone or cut short, or if a run crashed, as that may have passed."""
         part = self._part("runs", group, 0)
         if not part.exists():
@@ -205,7 +204,7 @@ class Folder:
     def _has(self, files: list[str]) -> bool:
         return all(is_whole(self.path / name) for name in files)
 
-    def _resume(self, group: Group) -> Progress:
+    def _resume(self, group: SeedGroup) -> Progress:
         path = self._checkpoint(group)
         try:
             if is_whole(path) and self._has((state := checkpoint.loads(path.read_bytes())).files):
@@ -215,10 +214,10 @@ class Folder:
         path.unlink(missing_ok=True)
         return Progress(group)
 
-    def _part(self, table: str, group: Group, number: int) -> Path:
+    def _part(self, table: str, group: SeedGroup, number: int) -> Path:
         return self.path / table / f"{group.id}-{number:06}.parquet"
 
-    def _checkpoint(self, group: Group) -> Path:
+    def _checkpoint(self, group: SeedGroup) -> Path:
         return self.path / "checkpoints" / f"{group.id}.safetensors"
 
     def _read_manifest(self) -> Manifest:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from fedsim_des.problems.instance import Instance, Origin
+from fedsim_des.problems.instance import Instance, Provenance
 
 _SPLITS = ("train", "validation", "test", "unused")
 
@@ -27,7 +27,7 @@ def origin_files(instance: Instance | None) -> dict[str, bytes]:
     return {"rows.parquet": sink.getvalue().to_pybytes(), "scaler.safetensors": scaler}
 
 
-def _rows(instance: Instance, origin: Origin, source: str) -> pa.Table:
+def _rows(instance: Instance, origin: Provenance, source: str) -> pa.Table:
     """Those of one of the data's own splits. Rows that were held out come from its training rows."""
     count, numbers = len(origin.kept[source]), np.flatnonzero(origin.kept[source])
     splits, clients = np.full(count, _SPLITS.index("unused"), np.int8), np.full(count, -1)

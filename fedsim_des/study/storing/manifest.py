@@ -7,9 +7,9 @@ from typing import Any
 from fedsim_des.analysis.treatment import unequal_treatment
 from fedsim_des.core.options import plain
 from fedsim_des.core.tables import FORMAT_VERSION, swept_value
-from fedsim_des.study.fingerprint import hashes, versions
-from fedsim_des.study.plan import Arm, Plan
-from fedsim_des.study.setup import Setup
+from fedsim_des.study.planning.plan import Case, Plan
+from fedsim_des.study.planning.setup import Setup
+from fedsim_des.study.storing.fingerprint import hashes, versions
 
 Manifest = dict[str, Any]
 _NO_EFFECT_ON_A_RUN = ("name", "description", "seeds", "defaults", "methods", "sweep", "tune")
@@ -18,8 +18,8 @@ _NO_EFFECT_ON_A_RUN = ("name", "description", "seeds", "defaults", "methods", "s
 def describe(plan: Plan) -> Manifest:
     first = plan.setups[0]
     points = {id(setup): _point(setup) for setup in plan.setups}
-    for arm in plan.arms.values():
-        points[id(arm.setup)]["methods"][arm.name] = _method(arm)
+    for case in plan.cases.values():
+        points[id(case.setup)]["methods"][case.name] = _method(case)
     holders = [holder for point in points.values() for holder in (point, *point["methods"].values())]
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -95,23 +95,23 @@ def _point(setup: Setup) -> Manifest:
     }
 
 
-def treatment_notes(arms: Iterable[Arm]) -> list[str]:
+def treatment_notes(cases: Iterable[Case]) -> list[str]:
     """Where the methods of a sweep point are not treated alike, as the summary will say."""
     points: dict[int, Manifest] = {}
-    for arm in arms:
-        points.setdefault(id(arm.setup), {})[arm.name] = _treatment(arm)
+    for case in cases:
+        points.setdefault(id(case.setup), {})[case.name] = _treatment(case)
     return list(dict.fromkeys(note for methods in points.values() for note in unequal_treatment(methods)))
 
 
-def _treatment(arm: Arm) -> Manifest:
+def _treatment(case: Case) -> Manifest:
     """A method's rules, its search, and the keys of `defaults` that its algorithm does not take."""
-    taken = {"algorithm", "tune", *type(arm.method).model_fields}
-    ignored = [key for key in arm.setup.scenario.defaults if key not in taken]
-    return arm.method.describe() | {"tuning": arm.tuning, "ignored_defaults": ignored}
+    taken = {"algorithm", "tune", *type(case.method).model_fields}
+    ignored = [key for key in case.setup.scenario.defaults if key not in taken]
+    return case.method.describe() | {"tuning": case.tuning, "ignored_defaults": ignored}
 
 
-def _method(arm: Arm) -> Manifest:
-    return _treatment(arm) | {"definition": plain(arm.method), "hashes": hashes(arm.method)}
+def _method(case: Case) -> Manifest:
+    return _treatment(case) | {"definition": plain(case.method), "hashes": hashes(case.method)}
 
 
 def _changes(key: str, old: Any, new: Any) -> Iterator[str]:

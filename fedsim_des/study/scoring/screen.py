@@ -29,7 +29,7 @@ _WON = math.log(ODDS * len(STAKES))
 
 
 @dataclass
-class Sample:
+class Subsample:
     """Rows in the order drawn, and what a reference model scored."""
 
     rows: NDArray[np.int64]
@@ -49,7 +49,7 @@ class Screen:
         self.allowed = max(0, 1 - target.threshold if self.of_accuracy else target.threshold)
         self.asked, self.asked_of_sample = target.metric + BY_ROW, f"test_{score}{BY_ROW}"
         self.most = min(MOST, len(self.split.rows) // 2)
-        self._drawn: tuple[Sample | None, dict[int, Instance]] = None, {}
+        self._drawn: tuple[Subsample | None, dict[int, Instance]] = None, {}
 
     @classmethod
     def of(cls, target: Target, instance: Instance, seed: int) -> "Screen | None":
@@ -59,7 +59,7 @@ class Screen:
             return None
         return cls(target, instance, seed) if len(getattr(instance, name).rows) >= 8 * FEWEST else None
 
-    def draw(self, scored: tuple[NDArray, NDArray] | None, round: int) -> Sample | None:
+    def draw(self, scored: tuple[NDArray, NDArray] | None, round: int) -> Subsample | None:
         """A sample to try the next models on, given one model's score and weight for each row; None if none helps."""
         if scored is None:
             return None
@@ -73,9 +73,9 @@ class Screen:
             return None
         chances = np.cumsum(weights * (errors + mean))
         drawn = np.searchsorted(chances, stream(self.seed, "screen", round).random(self.most) * chances[-1])
-        return Sample(self.split.rows[drawn], errors[drawn], mean, size)
+        return Subsample(self.split.rows[drawn], errors[drawn], mean, size)
 
-    async def rules_out(self, model: Model, sample: Sample) -> bool:
+    async def rules_out(self, model: Model, sample: Subsample) -> bool:
         """True if the model surely misses the target. False means only that the sample cannot tell."""
         size = sample.size
         while size <= self.most:
@@ -96,7 +96,7 @@ class Screen:
     def _errors(self, scores: NDArray) -> NDArray[np.float64]:
         return 1 - scores if self.of_accuracy else scores
 
-    def _part(self, sample: Sample, size: int) -> Instance:
+    def _part(self, sample: Subsample, size: int) -> Instance:
         """The first rows of a sample, as the test split of an instance that is kept, so the engine prepares it once."""
         if self._drawn[0] is not sample:
             self._drawn = sample, {}

@@ -1,4 +1,4 @@
-"""Where shifts are done: in this process, or in worker processes on this machine."""
+"""Where time slices are done: in this process, or in worker processes on this machine."""
 
 import os
 import signal
@@ -10,14 +10,15 @@ from typing import Any
 
 import cloudpickle
 
-from fedsim_des.study.plan import Plan
-from fedsim_des.study.shift import Shift, Yield, warm_up, work
+from fedsim_des.study.executing.time_slice import TimeSlice, warm_up, work
+from fedsim_des.study.planning.plan import Plan
+from fedsim_des.study.storing.parts import SliceResult
 
 Report = Callable[[float], None]
 
 
 class WorkerDiedError(RuntimeError):
-    """The worker ended before its shift did. The shift can be given out again."""
+    """The worker ended before its time slice did. The time slice can be given out again."""
 
 
 class Worker:
@@ -27,13 +28,13 @@ class Worker:
         self.plan = plan
 
     def prepare(self) -> None:
-        """Return once it can take a shift without delay, so that a short study never waits for a slow start."""
+        """Return once it can take a time slice without delay, so that a short study never waits for a slow start."""
 
-    def work(self, shift: Shift, report: Report) -> Yield:
-        return work(self.plan, shift, report)
+    def work(self, time_slice: TimeSlice, report: Report) -> SliceResult:
+        return work(self.plan, time_slice, report)
 
     def close(self) -> None:
-        """Stop at once, also in mid-shift."""
+        """Stop at once, also in the middle of one."""
 
 
 class ProcessWorker(Worker):
@@ -49,15 +50,15 @@ class ProcessWorker(Worker):
         with suppress(WorkerDiedError):
             self._call(warm_up)
 
-    def work(self, shift: Shift, report: Report) -> Yield:
-        return self._call(work, shift)
+    def work(self, time_slice: TimeSlice, report: Report) -> SliceResult:
+        return self._call(work, time_slice)
 
     def close(self) -> None:
         with self.lock:
             self.closed = True
             self._stop()
 
-    def _call(self, function: Callable, *arguments: object) -> Yield:
+    def _call(self, function: Callable, *arguments: object) -> SliceResult:
         from joblib.externals import loky
 
         try:

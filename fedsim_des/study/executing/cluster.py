@@ -1,4 +1,4 @@
-"""Shifts on a Dask cluster that shares no disk with this machine."""
+"""Time slices on a Dask cluster that shares no disk with this machine."""
 
 import logging
 import threading
@@ -13,15 +13,16 @@ import cloudpickle
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.engine.arrays import check_device
-from fedsim_des.study.fingerprint import versions
-from fedsim_des.study.plan import Plan
-from fedsim_des.study.shift import Shift, Yield, work
-from fedsim_des.study.shipping import Modules, pack
-from fedsim_des.study.workers import Report, Worker, WorkerDiedError
+from fedsim_des.study.executing.shipping import Modules, pack
+from fedsim_des.study.executing.time_slice import TimeSlice, work
+from fedsim_des.study.executing.workers import Report, Worker, WorkerDiedError
+from fedsim_des.study.planning.plan import Plan
+from fedsim_des.study.storing.fingerprint import versions
+from fedsim_des.study.storing.parts import SliceResult
 
 CONNECT_SECONDS = 10
 _ONE_AT_A_TIME = threading.Lock()
-"""A shift seeds torch's global generator and limits BLAS, so two cannot share a worker process."""
+"""A time slice seeds torch's global generator and limits BLAS, so two cannot share a worker process."""
 
 
 @dataclass
@@ -47,16 +48,16 @@ class Parcel:
 
 
 class ClusterWorker(Worker):
-    """One place in the cluster's queue. Dask gives a lost worker's shift to another by itself."""
+    """One place in the cluster's queue. Dask gives a lost worker's time slice to another by itself."""
 
     def __init__(self, client: Any, parcel: Any) -> None:
         self.client, self.parcel = client, parcel
         self.future: Any = None
 
-    def work(self, shift: Shift, report: Report) -> Yield:
+    def work(self, time_slice: TimeSlice, report: Report) -> SliceResult:
         from distributed import KilledWorker
 
-        self.future = self.client.submit(_work, self.parcel, cloudpickle.dumps(shift), pure=False)
+        self.future = self.client.submit(_work, self.parcel, cloudpickle.dumps(time_slice), pure=False)
         try:
             return cloudpickle.loads(self.future.result())
         except KilledWorker as error:
@@ -127,6 +128,6 @@ def _keep(parcel: Parcel) -> Parcel:
     return parcel
 
 
-def _work(parcel: Parcel, shift: bytes) -> bytes:
+def _work(parcel: Parcel, time_slice: bytes) -> bytes:
     with _ONE_AT_A_TIME, parcel.modules.importable():
-        return cloudpickle.dumps(work(parcel.plan, cloudpickle.loads(shift)))
+        return cloudpickle.dumps(work(parcel.plan, cloudpickle.loads(time_slice)))

@@ -21,9 +21,9 @@ from fedsim_des.world.traces.names import assign
 from fedsim_des.world.traces.text import DAY, TimedReader
 
 
-class Device(NamedTuple):
+class DeviceLog(NamedTuple):
     name: Any
-    stays: np.ndarray
+    sessions: np.ndarray
     """Rows of start and end, in seconds."""
     period: float | None = None
     dated: bool = False
@@ -32,8 +32,8 @@ class Device(NamedTuple):
     """When its log begins, if it is one of FLASH's."""
 
 
-class TraceAvailability(TimedReader[list[Device]], Availability, kind="trace"):
-    """Measured stays online. The devices keep their common clock."""
+class TraceAvailability(TimedReader[list[DeviceLog]], Availability, kind="trace"):
+    """Measured sessions online. The devices keep their common clock."""
 
     used_after_reading = ("offset", "merge_gaps", "period")
     lasting = True
@@ -44,7 +44,7 @@ class TraceAvailability(TimedReader[list[Device]], Availability, kind="trace"):
     offset: Duration | Literal["random"] = 0
     """The trace's time at the start of the run, for the whole group; `random` draws one for each instance."""
     merge_gaps: Duration = 0
-    """Stays that are at most this far apart count as one."""
+    """Sessions that are at most this far apart count as one."""
     period: Span | None = None
     """Cut the trace at this time and repeat it. Without it, only FedScale's devices repeat, each at its own period."""
 
@@ -65,23 +65,23 @@ class TraceAvailability(TimedReader[list[Device]], Availability, kind="trace"):
             raise InputError(f"the trace begins at {first / NS:.0f} s; set the offset to a time within it", ("offset",))
         return Scheduled(calendars, assign(site, [device.name for device in self.devices()]), offset)
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[DeviceLog]:
         return [device for file in self.contents() for device in file]
 
     def notes(self) -> list[str]:
         devices = self.devices()
-        absent = sum(not len(device.stays) for device in devices)
+        absent = sum(not len(device.sessions) for device in devices)
         never = [f"{self.path}: {absent:,} of its {len(devices):,} devices are never online"] if absent else []
         return super().notes() + never
 
-    def _read(self, path: Path, left_out: LeftOut) -> list[Device]:
+    def _read(self, path: Path, left_out: LeftOut) -> list[DeviceLog]:
         if self.format == "csv":
             devices = self._from_csv(path, left_out)
         elif self.format == "fedscale":
             devices = [_from_fedscale(name, record, left_out) for name, record in read_devices(path).items()]
         else:
             devices = [_from_flash(name, record, left_out) for name, record in read_devices(path).items()]
-            if left_out[UNREADABLE] and not any(len(device.stays) for device in devices):
+            if left_out[UNREADABLE] and not any(len(device.sessions) for device in devices):
                 raise left_out.nothing_left()
         return _possible(devices, left_out)
 
@@ -89,35 +89,35 @@ class TraceAvailability(TimedReader[list[Device]], Availability, kind="trace"):
         lengths = np.diff(times)
         return bool((lengths > 0).any() and np.median(lengths[lengths > 0]) <= 31)
 
-    def _from_csv(self, path: Path, left_out: LeftOut) -> list[Device]:
+    def _from_csv(self, path: Path, left_out: LeftOut) -> list[DeviceLog]:
         table = self._named(path, ("start", "end", self._who))
-        stays, dated = self._times(table, ("start", "end"))
-        clients = self._by_client(table, stays, ~np.isnan(stays).any(axis=1), left_out)
-        return [Device(name, own, dated=dated) for name, own in in_id_order(clients).items()]
+        sessions, dated = self._times(table, ("start", "end"))
+        clients = self._by_client(table, sessions, ~np.isnan(sessions).any(axis=1), left_out)
+        return [DeviceLog(name, own, dated=dated) for name, own in in_id_order(clients).items()]
 
 
-def _from_flash(name: Any, record: Any, left_out: LeftOut) -> Device:
+def _from_flash(name: Any, record: Any, left_out: LeftOut) -> DeviceLog:
     if not isinstance(record, dict):
-        return Device(name, numbers(name, record, "a list of [start, end] in seconds", 2))
-    name, stays, began = read_phone(name, record, left_out)
-    return Device(name, stays, dated=True, began=began)
+        return DeviceLog(name, numbers(name, record, "a list of [start, end] in seconds", 2))
+    name, sessions, began = read_phone(name, record, left_out)
+    return DeviceLog(name, sessions, dated=True, began=began)
 
 
-def _from_fedscale(name: Any, record: Any, left_out: LeftOut) -> Device:
+def _from_fedscale(name: Any, record: Any, left_out: LeftOut) -> DeviceLog:
     expected = "the lists 'active' and 'inactive' and a positive 'finish_time', in seconds"
     record = record if isinstance(record, dict) else {}
     starts, ends = (numbers(name, record.get(key), expected) for key in ("active", "inactive"))
     (period,) = numbers(name, [record.get("finish_time")], expected)
     if not 1e-6 <= period <= 30 * YEAR:
         left_out["of a device with an impossible period"] += len(starts)
-        return Device(name, np.empty((0, 2)))
+        return DeviceLog(name, np.empty((0, 2)))
     left_out["with a missing value"] += abs(len(starts) - len(ends))
-    return Device(name, np.column_stack([starts[: len(ends)], ends[: len(starts)]]), period)
+    return DeviceLog(name, np.column_stack([starts[: len(ends)], ends[: len(starts)]]), period)
 
 
-def _possible(devices: list[Device], left_out: LeftOut) -> list[Device]:
-    owners = np.repeat(np.arange(len(devices)), [len(device.stays) for device in devices])
-    rows = np.column_stack([np.concatenate([device.stays for device in devices]), owners])
+def _possible(devices: list[DeviceLog], left_out: LeftOut) -> list[DeviceLog]:
+    owners = np.repeat(np.arange(len(devices)), [len(device.sessions) for device in devices])
+    rows = np.column_stack([np.concatenate([device.sessions for device in devices]), owners])
     rows = left_out.keep(rows, np.isfinite(rows[:, 0]) & ~np.isnan(rows[:, 1]), "with a missing value")
     rows = left_out.keep(rows, rows[:, 1] >= rows[:, 0], "that end before they start")
     rows = left_out.keep(rows, rows[:, 1] > rows[:, 0], "of zero length")
@@ -125,25 +125,25 @@ def _possible(devices: list[Device], left_out: LeftOut) -> list[Device]:
     earliest = -np.inf if devices[0].dated else 0
     rows = left_out.keep(rows, rows[:, 1] > earliest, "that end before time 0")
     if len(rows) and rows[:, 0].min() > 100 * YEAR:
-        raise ValueError("its first stay begins after more than 100 years; the times must be in seconds")
-    stays = np.split(rows[:, :2].clip(min=earliest), rows[:, 2].searchsorted(np.arange(1, len(devices))))
-    return [device._replace(stays=own) for own, device in zip(stays, devices, strict=True)]
+        raise ValueError("its first session begins after more than 100 years; the times must be in seconds")
+    sessions = np.split(rows[:, :2].clip(min=earliest), rows[:, 2].searchsorted(np.arange(1, len(devices))))
+    return [device._replace(sessions=own) for own, device in zip(sessions, devices, strict=True)]
 
 
-def _origin(dated: list[Device]) -> float:
-    """Time 0: the first stay or, for logs, the midnight before a tenth have begun, since a few clocks are wrong."""
+def _origin(dated: list[DeviceLog]) -> float:
+    """Time 0: the first session or, for logs, the midnight before a tenth have begun, since a few clocks are wrong."""
     if began := [device.began for device in dated if np.isfinite(device.began)]:
         return float(np.quantile(began, 0.1, method="lower") // DAY * DAY)
-    return min((device.stays.min() for device in dated), default=0)
+    return min((device.sessions.min() for device in dated), default=0)
 
 
 @lru_cache(4)
 def _calendars(trace: TraceAvailability, reading: object) -> tuple[Calendars, int, int]:
     """The calendars, and the first and last tick at which a run may begin."""
     devices = trace.devices()
-    origin = _origin([device for device in devices if device.dated and len(device.stays)])
-    stays = [to_ticks((device.stays - origin * device.dated).clip(min=0)) for device in devices]
+    origin = _origin([device for device in devices if device.dated and len(device.sessions)])
+    sessions = [to_ticks((device.sessions - origin * device.dated).clip(min=0)) for device in devices]
     periods = [ticks(period) if (period := trace.period or device.period) else NEVER for device in devices]
-    starts = np.concatenate(stays)[:, 0].tolist() or [0]
+    starts = np.concatenate(sessions)[:, 0].tolist() or [0]
     first, last = (0, max(periods)) if max(periods) < NEVER else (min(starts), max(starts))
-    return Calendars(stays, periods, ticks(min(trace.merge_gaps, 30 * YEAR))), first, last
+    return Calendars(sessions, periods, ticks(min(trace.merge_gaps, 30 * YEAR))), first, last

@@ -1,4 +1,4 @@
-"""What a study consists of: arms, each run on groups of seeds."""
+"""What a study consists of: cases, each run on groups of seeds."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from fedsim_des.algorithms.algorithm import Algorithm, ever_contacted
 from fedsim_des.core.tables import point_id
-from fedsim_des.study.setup import Setup
+from fedsim_des.study.planning.setup import Setup
 
 LARGEST_GROUP = 10
 LARGEST_DEVICE_GROUP = 100
@@ -17,7 +17,7 @@ GROUP_BYTES, DEVICE_GROUP_BYTES = 2**29, 2**33
 
 
 @dataclass(frozen=True)
-class Arm:
+class Case:
     """One method at one point of the sweep."""
 
     setup: Setup
@@ -63,28 +63,28 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     """Runs that are computed, saved and resumed as a whole."""
 
-    arm: str
+    case: str
     seeds: tuple[int, ...]
     describes: tuple[int, ...]
     """The seeds whose rows of the clients table it writes."""
 
     @property
     def id(self) -> str:
-        return f"{self.arm}-{self.seeds[0]:06}"
+        return f"{self.case}-{self.seeds[0]:06}"
 
 
 @dataclass(frozen=True)
 class Plan:
-    arms: dict[str, Arm]
+    cases: dict[str, Case]
     seeds: tuple[int, ...]
     device: str
 
     @cached_property
     def setups(self) -> list[Setup]:
-        return list({id(arm.setup): arm.setup for arm in self.arms.values()}.values())
+        return list({id(case.setup): case.setup for case in self.cases.values()}.values())
 
     @cached_property
     def extra_columns(self) -> dict[str, list[str]]:
@@ -94,22 +94,24 @@ class Plan:
             "clients": list(dict.fromkeys(name for setup in self.setups for name in setup.client_columns)),
         }
 
-    def groups(self, existing: list[Group]) -> list[Group]:
+    def groups(self, existing: list[SeedGroup]) -> list[SeedGroup]:
         """The groups that a folder already has, and new ones for the runs that it lacks."""
         groups = list(existing)
-        planned = {(group.arm, seed) for group in groups for seed in group.seeds}
-        described: set[Any] = {(id(self.arms[group.arm].setup), seed) for group in groups for seed in group.describes}
-        for arm in self.arms.values():
-            seeds = [seed for seed in self.seeds if (arm.id, seed) not in planned]
-            size = arm.group_size(len(self.seeds), self.device)
+        planned = {(group.case, seed) for group in groups for seed in group.seeds}
+        described: set[Any] = {(id(self.cases[group.case].setup), seed) for group in groups for seed in group.describes}
+        for case in self.cases.values():
+            seeds = [seed for seed in self.seeds if (case.id, seed) not in planned]
+            size = case.group_size(len(self.seeds), self.device)
             for first in range(0, len(seeds), size):
                 members = tuple(seeds[first : first + size])
-                describes = tuple(seed for seed in members if (id(arm.setup), seed) not in described)
-                described.update((id(arm.setup), seed) for seed in describes)
-                groups.append(Group(arm.id, members, describes))
+                describes = tuple(seed for seed in members if (id(case.setup), seed) not in described)
+                described.update((id(case.setup), seed) for seed in describes)
+                groups.append(SeedGroup(case.id, members, describes))
         return groups
 
     def portable(self) -> "Plan":
         """The same plan, for workers that share no disk with this machine."""
         setups = {id(setup): setup.portable() for setup in self.setups}
-        return replace(self, arms={key: replace(arm, setup=setups[id(arm.setup)]) for key, arm in self.arms.items()})
+        return replace(
+            self, cases={key: replace(case, setup=setups[id(case.setup)]) for key, case in self.cases.items()}
+        )

@@ -20,9 +20,10 @@ from fedsim_des.problems.operations import count_operations
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
-from fedsim_des.study.secants import SECANTS
 from fedsim_des.world.fleet import Fleet
 
+SECANTS = ("smoothness", "delegate_dissimilarity", "dissimilarity")
+"""L_1, Delta_1 and delta of Jiang, Rodomanov and Stich, with the first client that holds data as f_1."""
 LIGHT_MODEL = 25_000
 """Up to this many parameters, a call's overhead outweighs its arithmetic, so several seeds train together."""
 

@@ -11,8 +11,8 @@ from fedsim_des.engine.arrays import has_room
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import Model
 from fedsim_des.federation.requests import Request, Score
-from fedsim_des.study.run import Run
-from fedsim_des.study.setup import Setup
+from fedsim_des.study.executing.run import Run
+from fedsim_des.study.planning.setup import Setup
 
 if TYPE_CHECKING:
     from fedsim_des.engine.engine import Engine

@@ -21,8 +21,8 @@ from fedsim_des.scenario.loading import MAX_POINTS, Point, checked_grid
 from fedsim_des.scenario.messages import Origin
 from fedsim_des.scenario.methods import build_method
 from fedsim_des.scenario.schema import Scenario
-from fedsim_des.study.plan import Arm
-from fedsim_des.study.setup import Setup
+from fedsim_des.study.planning.plan import Case
+from fedsim_des.study.planning.setup import Setup
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,13 +40,13 @@ class Search:
     grid: dict[str, list[Any]]
     candidates: list[tuple[dict[str, Any], Algorithm]]
 
-    def arm(self, chosen: int) -> Arm:
+    def case(self, chosen: int) -> Case:
         """The method at one of its settings."""
         search = {"tune": self.grid, "shared_tune": plain(self.setup.scenario.tune)} if self.grid else None
-        return Arm(self.setup, self.name, self.candidates[chosen][1], search)
+        return Case(self.setup, self.name, self.candidates[chosen][1], search)
 
-    def trials(self, setup: Setup) -> list[Arm]:
-        return [Arm(setup, f"{self.name} {json.dumps(values)}", method) for values, method in self.candidates]
+    def trials(self, setup: Setup) -> list[Case]:
+        return [Case(setup, f"{self.name} {json.dumps(values)}", method) for values, method in self.candidates]
 
 
 def searches(point: Point, setup: Setup) -> list[Search]:
@@ -103,9 +103,9 @@ def judge(
     criterion, metric = _criterion(search.setup.scenario), _metric(search.setup)
     rises = should_rise(metric, search.setup.scenario.target)
     rows, ranks = [], []
-    for index, ((values, _), arm) in enumerate(zip(search.candidates, search.trials(search.setup), strict=True)):
-        own = runs[runs["method"] == arm.name]
-        final = metrics[metrics["method"] == arm.name].groupby("seed")[metric].last().mean()
+    for index, ((values, _), case) in enumerate(zip(search.candidates, search.trials(search.setup), strict=True)):
+        own = runs[runs["method"] == case.name]
+        final = metrics[metrics["method"] == case.name].groupby("seed")[metric].last().mean()
         failed = int(own["status"].isin(["diverged", "error"]).sum())
         racing = criterion in _TO_TARGET
         missed = int(own[criterion].isna().sum()) + lost.get(index, 0) if racing else failed

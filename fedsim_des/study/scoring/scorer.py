@@ -8,10 +8,10 @@ from fedsim_des.federation.budget import Totals
 from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.requests import Score
 from fedsim_des.federation.simulation import Simulation
-from fedsim_des.study.grid import Geometric, Position, Regular
-from fedsim_des.study.screen import Sample, Screen
-from fedsim_des.study.secants import SECANTS, Stepped, secants
-from fedsim_des.study.setup import Setup
+from fedsim_des.study.planning.setup import SECANTS, Setup
+from fedsim_des.study.scoring.grid import Geometric, Position, Regular
+from fedsim_des.study.scoring.screen import Screen, Subsample
+from fedsim_des.study.scoring.secants import Stepped, secants
 
 BLOW_UP = 1e8
 """A loss or gradient norm this many times its first value, and above this, counts as diverged."""
@@ -28,7 +28,7 @@ class Scores:
     """The metrics of it that are known so far."""
     last_row: Position | None = None
     first: dict[str, float] = field(default_factory=dict)
-    sample: Sample | None = None
+    sample: Subsample | None = None
     streak: int = 0
     streak_start: Totals | None = None
     reached: Totals | None = None

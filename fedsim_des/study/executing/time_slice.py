@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -23,61 +23,44 @@ from fedsim_des.core.options import own_components
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.threads import one_thread
 from fedsim_des.core.usercode import seeded_globals
-from fedsim_des.study.driver import Driver
-from fedsim_des.study.origins import origin_files
-from fedsim_des.study.parts import Packer, encode_clients
-from fedsim_des.study.plan import Group, Plan
+from fedsim_des.study.executing.driver import Driver
+from fedsim_des.study.planning.plan import Plan, SeedGroup
+from fedsim_des.study.storing.origins import origin_files
+from fedsim_des.study.storing.parts import Packer, SliceResult, encode_clients
 
 MOST_ROWS = 250_000
-"""A shift ends once it holds this many jobs' rows, which keeps memory flat."""
+"""A time slice ends once it holds this many jobs' rows, which keeps memory flat."""
 
 
 @dataclass
-class Shift:
-    group: Group
+class TimeSlice:
+    group: SeedGroup
     snapshot: Any
-    """Where the last shift left the runs; None at the start."""
+    """Where the last time slice left the runs; None at the start."""
     seconds: float
     threads: int = 1
 
 
-@dataclass
-class Yield:
-    snapshot: Any
-    """None once every run has ended."""
-    progress: float
-    parts: dict[str, bytes]
-    models: dict[int, bytes] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    seconds: float = 0.0
-    setup_seconds: float = 0.0
-    """What it took to get going, which each further shift costs again."""
-    runs: list[tuple] = field(default_factory=list)
-    """The rows of `runs`, once all have ended. The folder encodes them, with the list of the group's files."""
-    origins: dict[int, dict[str, bytes]] = field(default_factory=dict)
-    """Once all have ended: the rows and the scaler of each seed that the group describes."""
-
-
-def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None) -> Yield:
-    group, arm = shift.group, plan.arms[shift.group.arm]
+def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | None = None) -> SliceResult:
+    group, case = time_slice.group, plan.cases[time_slice.group.case]
     warm_up(plan)
     began = time.perf_counter()
     with collected_notes() as notes:
         try:
-            driver = Driver(arm.setup, arm.method, group.seeds, plan.device, shift.threads)
+            driver = Driver(case.setup, case.method, group.seeds, plan.device, time_slice.threads)
         except InputError:
             raise
         except Exception:
             return crashed(group, traceback.format_exc())
-    for run, snapshot in zip(driver.runs, shift.snapshot or (), strict=False):
+    for run, snapshot in zip(driver.runs, time_slice.snapshot or (), strict=False):
         run.restore(snapshot)
-    started, held = time.perf_counter(), _held(arm.method)
-    packer = Packer(driver.rows, arm, plan)
-    _drive(driver, packer, started + shift.seconds, report)
-    if changed := [name for name, value in _held(arm.method).items() if value != held[name]]:
+    started, held = time.perf_counter(), _held(case.method)
+    packer = Packer(driver.rows, case, plan)
+    _drive(driver, packer, started + time_slice.seconds, report)
+    if changed := [name for name, value in _held(case.method).items() if value != held[name]]:
         advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
         return crashed(group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
-    done = Yield(None, driver.progress, {}, {}, notes, time.perf_counter() - started, started - began)
+    done = SliceResult(None, driver.progress, {}, {}, notes, time.perf_counter() - started, started - began)
     if driver.finished:
         done.runs = [run.row for run in driver.runs if run.row]
         done.models = _final_models(driver)
@@ -88,14 +71,14 @@ def work(plan: Plan, shift: Shift, report: Callable[[float], None] | None = None
     else:
         done.snapshot = [run.snapshot() for run in driver.runs]
     done.parts = packer.files()
-    if shift.snapshot is None and group.describes:
+    if time_slice.snapshot is None and group.describes:
         simulations = [run.simulation for run in driver.runs if run.seed in group.describes]
-        done.parts["clients"] = encode_clients(simulations, arm, plan)
+        done.parts["clients"] = encode_clients(simulations, case, plan)
     return done
 
 
 def warm_up(plan: Plan) -> None:
-    """Pay for the slow imports, which would otherwise count as the cost of every shift."""
+    """Pay for the slow imports, which would otherwise count as the cost of every time slice."""
     setup = plan.setups[0]
     if setup.scenario.problem and not setup.setting.timing_only:
         import_module("fedsim_des.engine.engine")
@@ -103,10 +86,10 @@ def warm_up(plan: Plan) -> None:
             import_module("torch")
 
 
-def crashed(group: Group, reason: str) -> Yield:
+def crashed(group: SeedGroup, reason: str) -> SliceResult:
     """The result of a group that could not be carried on at all."""
     runs = [(seed, "error", reason, *[None] * (len(COLUMNS["runs"]) - 2)) for seed in group.seeds]
-    return Yield(None, len(group.seeds), {}, runs=runs)
+    return SliceResult(None, len(group.seeds), {}, runs=runs)
 
 
 def _held(method: Algorithm) -> dict[str, str]:

@@ -16,9 +16,9 @@ from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
-from fedsim_des.study.memory import Footprint
-from fedsim_des.study.setup import prepare
-from fedsim_des.study.tuning import Search, searches
+from fedsim_des.study.planning.memory import Footprint
+from fedsim_des.study.planning.setup import prepare
+from fedsim_des.study.planning.tuning import Search, searches
 
 
 @dataclass(frozen=True)

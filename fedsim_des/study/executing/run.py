@@ -15,8 +15,8 @@ from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.problems.instance import Instance
-from fedsim_des.study.scoring import Scorer
-from fedsim_des.study.setup import Setup
+from fedsim_des.study.planning.setup import Setup
+from fedsim_des.study.scoring.scorer import Scorer
 from fedsim_des.world.fleet import Fleet
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,35 @@ import pyarrow.parquet as pq
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.simulation import Simulation
-from fedsim_des.study.plan import Arm, Plan
+from fedsim_des.study.planning.plan import Case, Plan
 
 PACK_FROM = 10_000
 
 
-class Packer:
-    """Moves rows into columns as a shift goes, where they take a fifth of the memory."""
+@dataclass
+class SliceResult:
+    """What a worker brings back from a time slice, to be committed."""
 
-    def __init__(self, rows: Rows, arm: Arm, plan: Plan) -> None:
-        self.rows, self.arm, self.plan = rows, arm, plan
+    snapshot: Any
+    """None once every run has ended."""
+    progress: float
+    parts: dict[str, bytes]
+    models: dict[int, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    setup_seconds: float = 0.0
+    """What it took to get going, which each further time slice costs again."""
+    runs: list[tuple] = field(default_factory=list)
+    """The rows of `runs`, once all have ended. The folder encodes them, with the list of the group's files."""
+    origins: dict[int, dict[str, bytes]] = field(default_factory=dict)
+    """Once all have ended: the rows and the scaler of each seed that the group describes."""
+
+
+class Packer:
+    """Moves rows into columns as a time slice goes, where they take a fifth of the memory."""
+
+    def __init__(self, rows: Rows, case: Case, plan: Plan) -> None:
+        self.rows, self.case, self.plan = rows, case, plan
         self.tables: dict[str, list[pa.Table]] = defaultdict(list)
         self.packed_jobs = 0
 
@@ -34,7 +54,7 @@ class Packer:
         """A Parquet file for each table that has rows."""
         self._pack()
         return {
-            name: encode(pa.concat_tables(tables, promote_options="permissive"), self.arm.keys)
+            name: encode(pa.concat_tables(tables, promote_options="permissive"), self.case.keys)
             for name, tables in self.tables.items()
         }
 
@@ -42,14 +62,14 @@ class Packer:
         self.packed_jobs += len(self.rows.standard["jobs"])
         for name, records in self.rows.standard.items():
             if records:
-                self.tables[name].append(standard_table(name, records, self.arm, self.plan))
+                self.tables[name].append(standard_table(name, records, self.case, self.plan))
         for name, blocks in self.rows.extra.items():
             self.tables[name] += map(_block, blocks)
         self.rows.standard.clear()
         self.rows.extra.clear()
 
 
-def encode_clients(simulations: list[Simulation], arm: Arm, plan: Plan) -> bytes:
+def encode_clients(simulations: list[Simulation], case: Case, plan: Plan) -> bytes:
     tables = []
     for run in simulations:
         drawn, clients = run.fleet.columns(), run.setting.clients
@@ -60,7 +80,7 @@ def encode_clients(simulations: list[Simulation], arm: Arm, plan: Plan) -> bytes
         types = _types("clients", plan)
         arrays = {name: _column(columns.get(name), kind, clients) for name, kind in types.items()}
         tables.append(pa.table(arrays | {"seed": np.full(clients, run.seed)}))
-    return encode(pa.concat_tables(tables), arm.setup.values)
+    return encode(pa.concat_tables(tables), case.setup.values)
 
 
 def encode(table: pa.Table, keys: Mapping[str, Any]) -> bytes:
@@ -82,11 +102,13 @@ def _types(table: str, plan: Plan) -> dict[str, str]:
     return {"seed": "int64"} | standard | extra
 
 
-def standard_table(table: str, records: list[tuple], arm: Arm, plan: Plan) -> pa.Table:
+def standard_table(table: str, records: list[tuple], case: Case, plan: Plan) -> pa.Table:
     """Rows of one of the standard tables, as columns."""
-    names = ["seed", *COLUMNS[table], *(arm.setup.metrics if table == "metrics" else ())]
+    names = ["seed", *COLUMNS[table], *(case.setup.metrics if table == "metrics" else ())]
     columns = dict(zip(names, zip(*records, strict=True), strict=True))
-    if arm.setup.scenario.problem is None and arm.setup.scenario.payload is None:  # Nothing says how large a vector is.
+    if (
+        case.setup.scenario.problem is None and case.setup.scenario.payload is None
+    ):  # Nothing says how large a vector is.
         columns = {name: values for name, values in columns.items() if not name.startswith("bytes")}
     return pa.table(
         {name: _column(columns.get(name), kind, len(records)) for name, kind in _types(table, plan).items()}

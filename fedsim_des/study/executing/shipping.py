@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from fedsim_des.study.fingerprint import own_modules
+from fedsim_des.study.storing.fingerprint import own_modules
 
 
 @dataclass

@@ -9,7 +9,7 @@ import pytest
 import fedsim_des as fd
 from fedsim_des.scenario.loading import load
 
-LEAGUE = runpy.run_path(str(Path(__file__).parents[2] / "analysis" / "league.py"))
+LEAGUE = runpy.run_path(str(Path(__file__).parents[1] / "analysis" / "league.py"))
 Family = LEAGUE["Family"]
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import psutil
 
 from fedsim_des.core.errors import InputError, collected_notes
-from fedsim_des.study.setup import Setup
-from fedsim_des.study.tuning import Search
+from fedsim_des.study.planning.setup import Setup
+from fedsim_des.study.planning.tuning import Search
 
 PROCESS_BYTES = 512 * 2**20
 """What a worker takes besides its data: Python, its libraries and the engine's caches."""
@@ -49,15 +49,18 @@ class Footprint:
     def worker_bytes(self, search: Search, device: str) -> int:
         """For the hungriest of a method's settings. A GPU's vectors count, as each checkpoint brings them here."""
         setting, seeds = search.setup.setting, len(search.setup.scenario.seeds)
-        arms = [search.arm(index) for index in range(len(search.candidates))]
+        cases = [search.case(index) for index in range(len(search.candidates))]
         # A torch device has a copy of the data, which only a CUDA card keeps in memory of its own.
         copies = 1 if device == "cpu" or device.startswith("cuda") else 2
         own = copies * self.each + CLIENT_BYTES * setting.clients
         # A checkpoint holds the vectors a second time.
-        runs = max(arm.group_size(seeds, device) * (own + 2 * arm.state_bytes) for arm in arms)
+        runs = max(case.group_size(seeds, device) * (own + 2 * case.state_bytes) for case in cases)
         needed = PROCESS_BYTES + max(self.reading, self.shared + (copies - 1) * self.inputs + runs)
         if needed > (total := psutil.virtual_memory().total):
-            vector_bytes, advice = max(arm.state_bytes for arm in arms), "use fewer rows or features in `problem.data`"
+            vector_bytes, advice = (
+                max(case.state_bytes for case in cases),
+                "use fewer rows or features in `problem.data`",
+            )
             if vector_bytes > search.setup.data_bytes:
                 vectors = vector_bytes // (setting.layout.size * setting.layout.value_bytes)
                 advice = f"it holds {vectors:,} vectors of {setting.layout.size:,} parameters: "

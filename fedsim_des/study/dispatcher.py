@@ -6,26 +6,27 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fedsim_des.study.folder import Folder, Progress
-from fedsim_des.study.shift import Shift, Yield, crashed
-from fedsim_des.study.workers import Worker, WorkerDiedError
+from fedsim_des.study.executing.time_slice import TimeSlice, crashed
+from fedsim_des.study.executing.workers import Worker, WorkerDiedError
+from fedsim_des.study.storing.folder import FolderWriter, Progress
+from fedsim_des.study.storing.parts import SliceResult
 
-FIRST_SHIFT = 3.0
-LONG_SHIFT = 60.0
-"""Seconds. Shifts grow from the first to this, so that a long run has few parts and a short one loses little."""
+FIRST_SLICE = 3.0
+LONG_SLICE = 60.0
+"""Seconds. Time slices grow from the first to this, so that a long run has few parts and a short one loses little."""
 OVERHEAD = 0.02
-"""The share of the time that saving and restoring may take; shifts grow further to keep to it."""
+"""The share of the time that saving and restoring may take; time slices grow further to keep to it."""
 SAVED_BYTES_A_SECOND = 2e8
 """A guess, for the first checkpoint; later ones go by the time that the last one took."""
 ATTEMPTS = 3
 
 
 def _next_shift(worked: float, overhead: float) -> float:
-    return max(FIRST_SHIFT, min(LONG_SHIFT, worked / 4), min(10 * LONG_SHIFT, overhead / OVERHEAD))
+    return max(FIRST_SLICE, min(LONG_SLICE, worked / 4), min(10 * LONG_SLICE, overhead / OVERHEAD))
 
 
-class Foreman:
-    def __init__(self, folder: Folder, todo: list[Progress], cores: int, show: Callable[[float], None]) -> None:
+class Dispatcher:
+    def __init__(self, folder: FolderWriter, todo: list[Progress], cores: int, show: Callable[[float], None]) -> None:
         self.folder, self.cores, self.show = folder, cores, show
         self.queue = deque(todo)
         self.runs_done = float(sum(len(group.seeds) for group in folder.groups) - sum(len(s.group.seeds) for s in todo))
@@ -77,12 +78,12 @@ class Foreman:
             self.changed.notify_all()
 
     def _finish(self, worker: Worker, state: Progress) -> None:
-        arm, worked = self.folder.plan.arms[state.group.arm], 0.0
-        seconds = _next_shift(worked, len(state.group.seeds) * arm.state_bytes / SAVED_BYTES_A_SECOND)
+        case, worked = self.folder.plan.cases[state.group.case], 0.0
+        seconds = _next_shift(worked, len(state.group.seeds) * case.state_bytes / SAVED_BYTES_A_SECOND)
         while not self.failure:
             # Threads only share out an engine's blocks, so spare cores can go to the last groups at any time.
-            done = self._shift(
-                worker, Shift(state.group, state.snapshot, seconds, max(1, self.cores // self.unfinished))
+            done = self._work(
+                worker, TimeSlice(state.group, state.snapshot, seconds, max(1, self.cores // self.unfinished))
             )
             began = time.perf_counter()
             self.folder.commit(state, done)
@@ -99,15 +100,15 @@ class Foreman:
             worked += done.seconds
             seconds = _next_shift(worked, overhead)
 
-    def _shift(self, worker: Worker, shift: Shift) -> Yield:
+    def _work(self, worker: Worker, time_slice: TimeSlice) -> SliceResult:
         for _ in range(ATTEMPTS):
             try:
-                return worker.work(shift, lambda progress: self._report(shift.group.id, progress))
+                return worker.work(time_slice, lambda progress: self._report(time_slice.group.id, progress))
             except WorkerDiedError as error:
                 cause = error
                 if self.failure:
                     raise
-        return crashed(shift.group, f"{ATTEMPTS} workers in a row died on these seeds: {cause}")
+        return crashed(time_slice.group, f"{ATTEMPTS} workers in a row died on these seeds: {cause}")
 
     def _report(self, group: str, progress: float) -> None:
         if self.failure:

@@ -1,0 +1,1 @@
+"""Carrying runs on, in this process, in others, or on a cluster."""

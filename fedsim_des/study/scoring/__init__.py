@@ -1,0 +1,1 @@
+"""When a run's models are scored, and whether they meet the target."""

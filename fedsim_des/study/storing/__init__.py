@@ -1,0 +1,1 @@
+"""Writing the result folder, and the checkpoints that resume it."""
