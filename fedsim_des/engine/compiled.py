@@ -34,7 +34,7 @@ class Compiled:
         self.l2, self.shape, self.widest = path.objective.l2, (path.size,), _LARGEST_BATCH // path.values
         linear = [(layer.shapes[0][1], layer.values, layer.bias) for layer in path.layers[::2]]
         self.inputs, self.dual = linear[0][0], Dual(*linear[0][:2])
-        self._layout = lru_cache(4096)(lambda n, width: _loop().Layout([(n, *linear[0][1:]), *linear[1:]], width))
+        self._layout = lru_cache(4096)(lambda n, width: _loop().Offsets([(n, *linear[0][1:]), *linear[1:]], width))
 
     @classmethod
     def of(cls, path: Path) -> "Compiled | None":

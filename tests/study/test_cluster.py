@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fedsim_des as fd
-from fedsim_des.study import cluster as module
+from fedsim_des.study.executing import cluster as module
 from fedsim_des.study.executing.shipping import pack
 from tests.study.support import ROUGH, assert_same_results
 

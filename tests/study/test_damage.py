@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import fedsim_des as fd
-from fedsim_des.study.storing.folder import Folder
+from fedsim_des.study.storing.folder import FolderWriter
 from tests.study.support import ROUGH, assert_same_results
 
 STUDY = ROUGH | {
@@ -85,7 +85,7 @@ def test_without_either_manifest_nothing_is_touched(copy, simulate):
 @pytest.mark.parametrize("pattern", ["checkpoints/*", "jobs/*"])
 def test_a_harmed_file_of_an_unfinished_run(simulate, monkeypatch, tmp_path, pattern):
     monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)
-    scenario, commit = ROUGH | {"seeds": 1, "stop": {"rounds": 3}}, Folder.commit
+    scenario, commit = ROUGH | {"seeds": 1, "stop": {"rounds": 3}}, FolderWriter.commit
 
     def interrupted(self, state, done):
         commit(self, state, done)
@@ -93,7 +93,7 @@ def test_a_harmed_file_of_an_unfinished_run(simulate, monkeypatch, tmp_path, pat
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "commit", interrupted)
+        patch.setattr(FolderWriter, "commit", interrupted)
         with pytest.raises(KeyboardInterrupt):
             simulate(scenario, out=tmp_path / "out")
     cut(max((tmp_path / "out").glob(pattern)))
