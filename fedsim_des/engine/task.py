@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.work import Computation
 from fedsim_des.problems.instance import Instance
 
+ENGINES = ("auto", "reference")
 BY_ROW = "[rows]"
 """After a metric's name, asks for (values, weights) of the split's rows; None if it is not their mean."""
 
@@ -24,3 +26,8 @@ class Task:
     work: Computation
     buffers: NDArray[np.float64] | None = None
     """The model's buffers as sent, flattened."""
+
+
+def check_engine(engine: str) -> None:
+    if engine not in ENGINES:
+        raise InputError(unknown("engine", engine, ENGINES))

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 
 class Driver:
     def __init__(
-        self, setup: Setup, method: Algorithm, seeds: tuple[int, ...], device: str = "cpu", threads: int = 1
+        self,
+        setup: Setup,
+        method: Algorithm,
+        seeds: tuple[int, ...],
+        device: str = "cpu",
+        threads: int = 1,
+        engine: str = "auto",
     ) -> None:
         self.rows = Rows()
         drawn = {setup.instance_seed(seed): seed for seed in seeds}
@@ -28,12 +34,14 @@ class Driver:
         self.engine: Engine | None = None
         _, instance = worlds[setup.instance_seed(seeds[0])]
         if setup.scenario.problem and instance and not setup.setting.timing_only:
-            from fedsim_des.engine import engine
+            from fedsim_des.engine import engine as engines
 
             held = len(seeds) * method.vectors_held(setup.setting) * setup.setting.layout.bytes
             # Users' code is promised NumPy's own arrays.
             resident = not own_components(method) and has_room(device, held)
-            self.engine = engine.Engine(setup.scenario.problem, instance, device, threads, resident=resident)
+            self.engine = engines.Engine(
+                setup.scenario.problem, instance, device, threads, engine == "reference", resident=resident
+            )
         self.runs = [
             Run(setup, method, seed, *worlds[setup.instance_seed(seed)], self._initial(seed), self.rows)
             for seed in seeds

@@ -47,7 +47,7 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
     began = time.perf_counter()
     with collected_notes() as notes:
         try:
-            driver = Driver(case.setup, case.method, group.seeds, plan.device, time_slice.threads)
+            driver = Driver(case.setup, case.method, group.seeds, plan.device, time_slice.threads, plan.engine)
         except InputError:
             raise
         except Exception:

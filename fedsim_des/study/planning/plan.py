@@ -81,6 +81,7 @@ class Plan:
     cases: dict[str, Case]
     seeds: tuple[int, ...]
     device: str
+    engine: str = "auto"
 
     @cached_property
     def setups(self) -> list[Setup]:

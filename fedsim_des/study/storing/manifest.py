@@ -27,6 +27,7 @@ def describe(plan: Plan) -> Manifest:
         "timing_only": first.setting.timing_only,
         "exact_targets": True,
         "device": plan.device,
+        "engine": plan.engine,
         "seeds": plan.seeds,
         "sweep": list(first.values),
         "points": list(points.values()),
@@ -50,7 +51,7 @@ def retyped(old: Manifest, new: Manifest) -> Manifest:
 
 def differences(old: Manifest, new: Manifest) -> Iterator[str]:
     """Why the runs in a folder are not runs of the new study. More seeds, methods or sweep values are no reason."""
-    for key in ("format_version", "timing_only", "device", "versions", "sweep"):
+    for key in ("format_version", "timing_only", "device", "engine", "versions", "sweep"):
         yield from _changes(key, old.get(key), new[key])
     if old.get("sweep") != new["sweep"]:
         return
