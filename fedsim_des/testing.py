@@ -23,6 +23,7 @@ from fedsim_des.core.layout import Layout
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.channels import Channel
+from fedsim_des.federation.compression import Compression
 from fedsim_des.federation.messages import Message
 from fedsim_des.scenario.editing import merge
 from fedsim_des.scenario.loading import load
@@ -247,7 +248,10 @@ class Contract:
             raise ContractError(f"its state holds {error}, which a checkpoint cannot") from None
 
     def stands_still(self) -> None:
-        """A local rate of 0, if it takes one, leaves the model where it is."""
+        """A local rate of 0, if it takes one, leaves the model where it is. Only a channel may add noise."""
+        seams = self.method.seams()
+        if not all(isinstance(channel, Compression) for channel in (seams.down | seams.up).values()):
+            return
         try:
             still = _changed(self.method, {"lr": 0})
         except ValueError:

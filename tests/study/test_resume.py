@@ -150,13 +150,13 @@ def test_an_added_sweep_value_may_be_of_another_type(simulate, monkeypatch, key,
         patch.setattr(Path, "unlink", lambda path, **_: path.name[0] == "." or sys.exit())
         with pytest.raises(SystemExit):
             simulate(scenario, out=path)
-    commit, computed = folder.Folder.commit, set()
+    commit, computed = folder.FolderWriter.commit, set()
 
     def watched(self, state, done):
         computed.add(self.plan.cases[state.group.arm].setup.values[key])
         commit(self, state, done)
 
-    monkeypatch.setattr(folder.Folder, "commit", watched)
+    monkeypatch.setattr(folder.FolderWriter, "commit", watched)
     assert_same_results(simulate(scenario, out=path).folder, fresh.folder, fresh.tables)
     assert computed == {added}
 
