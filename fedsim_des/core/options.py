@@ -17,6 +17,9 @@ _FIELDS_AND_STATE = (
     "Declare options as class fields, such as `k: int = 2`, with no `__init__`, and keep state in what `init` returns"
 )
 
+EXTRA_KINDS = {"algorithm": {"flower": "fedsim_des.flower.method:Flower"}}
+"""By family, the kinds that belong to an extra. They are loaded only when named, and are not among its `kinds`."""
+
 
 class Options(BaseModel):
     """A mapping in a scenario. The docstring under each field is its entry in the key reference."""
@@ -82,8 +85,13 @@ class Component(Options):
         if family:
             cls.family, cls.kinds = family, {}
             Component.families[family] = cls
-        if kind:
+        if kind and kind not in EXTRA_KINDS.get(cls.family, ()):
             cls.kinds[kind] = cls
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Every kind that `find` knows."""
+        return [*cls.kinds, *EXTRA_KINDS.get(cls.family, ())]
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -100,11 +108,11 @@ class Component(Options):
         """The class, or the user's code, that a kind names."""
         if not isinstance(kind, str):
             return kind
-        if ":" in kind:
+        if ":" in (kind := EXTRA_KINDS.get(cls.family, {}).get(kind.lower(), kind)):
             return load_attribute(kind)
         if kind.lower() not in cls.kinds:
             advice = rightful_place(kind.lower(), {name: family.kinds for name, family in cls.families.items()})
-            raise ValueError(unknown(cls.family, kind, cls.kinds, advice))
+            raise ValueError(unknown(cls.family, kind, cls.names(), advice))
         return cls.kinds[kind.lower()]
 
     @classmethod

@@ -135,8 +135,23 @@ class Fetch:
         return 0, 0
 
 
+@dataclass(slots=True)
+class Declared:
+    """Work that a self-contained method does itself. It only says how large that is, and fills in its reply."""
+
+    steps: int
+    samples: int
+    bytes_down: float
+    bytes_up: float
+    forward: bool = False
+    """Whether its steps are forward passes alone."""
+
+    def passes(self, rows: int) -> tuple[int, int]:
+        return self.steps, self.samples
+
+
 Computation = Descend | Gradient | Loss
-Work = Computation | Fetch
+Work = Computation | Fetch | Declared
 
 
 @dataclass(slots=True)

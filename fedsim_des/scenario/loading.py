@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
 from fedsim_des.core.usercode import locate
@@ -37,6 +38,11 @@ class Point:
     scenario: Scenario
     methods: dict[str, Map]
     origin: Origin
+
+    @property
+    def self_contained(self) -> list[str]:
+        """The methods that bring their own data and model."""
+        return [name for name, own in self.methods.items() if Algorithm.find(own["algorithm"]).self_contained]
 
 
 def load(source: Source, overrides: Overrides = ()) -> list[Point]:

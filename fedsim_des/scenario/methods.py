@@ -60,7 +60,7 @@ def _own_options(written: Any) -> Map:
 
 
 def _implied_algorithm(name: str, defaults: Mapping[str, Any]) -> Any:
-    named = name.lower() if name.lower() in Algorithm.kinds else None
+    named = name.lower() if name.lower() in Algorithm.names() else None
     kind = defaults.get("algorithm", named or "fedavg")
     if named and named != str(kind).lower():
         raise InputError(f"this method is named after one algorithm, and `defaults` gives it {kind}: set `algorithm`")

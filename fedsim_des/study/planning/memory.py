@@ -47,7 +47,7 @@ class Footprint:
         return cls(shared, each, 0 if setup.data_per_seed else setup.data_bytes, 2 * source)
 
     def worker_bytes(self, search: Search, device: str) -> int:
-        """For the hungriest of a method's settings. A GPU's vectors count, as each checkpoint brings them here."""
+        """For the hungriest of a method's settings."""
         setting, seeds = search.setup.setting, len(search.setup.scenario.seeds)
         cases = [search.case(index) for index in range(len(search.candidates))]
         # A torch device has a copy of the data, which only a CUDA card keeps in memory of its own.
