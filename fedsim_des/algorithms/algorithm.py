@@ -29,6 +29,9 @@ class Algorithm(Component, family="algorithm"):
     kind_key = "algorithm"
     applies_replies_alone: ClassVar[bool] = False
     """Whether one reply by itself moves the model, so that a combiner has no others to compare it with."""
+    self_contained: ClassVar[bool] = False
+    """Whether it brings its own data and model, and ends by itself. It then needs no `problem`, its state holds the
+    last round's `metrics` and an empty `x`, and a run of it is made alone and is not saved before it has ended."""
 
     compression: Channel | None = None
     """Shrinks each upload, and so its time."""
@@ -56,6 +59,10 @@ class Algorithm(Component, family="algorithm"):
     async def step(self, state: Any, fed: Federation) -> Any:
         """The state after one more update of the model `x`. It never changes `x` in place."""
         raise NotImplementedError(f"{type(self).__name__} needs an `async def step` method")
+
+    def finish(self, state: Any) -> dict[str, Vector] | None:
+        """Let go of a run that has ended. A self-contained method gives its last model, as named arrays."""
+        return None
 
     def seams(self) -> Seams:
         """The channels and the combiner that its options name."""

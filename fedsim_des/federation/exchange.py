@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS, ticks
-from fedsim_des.core.work import Buffers, Loss, Work
+from fedsim_des.core.work import Buffers, Declared, Loss, Work
 from fedsim_des.federation.budget import ROUNDING, Tariff, Totals
 from fedsim_des.federation.ledger import Ledger, Rows
 from fedsim_des.federation.pipeline import Pipeline
@@ -107,7 +107,7 @@ class Exchange:
                 size_down, size_up, seconds, download = self.pipeline.traffic(
                     client, each, buffers, down, up, state.round
                 )
-                last, forward = each, type(each) is Loss
+                last, forward = each, each.forward if type(each) is Declared else type(each) is Loss
             job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds)
             replies.append(Reply(client, each, job, contact, buffers, download))
         state.flight.update(enumerate(replies, first))

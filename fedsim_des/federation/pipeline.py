@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
-from fedsim_des.core.work import Buffers, Gradient, Result, Vector, Work
+from fedsim_des.core.work import Buffers, Declared, Gradient, Result, Vector, Work
 from fedsim_des.federation import messages
 from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.combiners import Combiner, Sum
@@ -91,6 +91,8 @@ class Pipeline:
         self, client: int, work: Work, buffers: Buffers, down: float | None, up: float | None, round: int
     ) -> Traffic:
         """`down` and `up` override how many of the work's vectors travel; those left over are the client's own."""
+        if type(work) is Declared:
+            return Traffic(work.bytes_down, work.bytes_up)
         payload, (needed_down, needed_up) = self.setting.payload, messages.counts(work)
         down, up = needed_down if down is None else down, needed_up if up is None else up
         if not self.has_channels or (isinstance(work, Gradient) and work.lossless):

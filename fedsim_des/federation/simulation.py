@@ -11,7 +11,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.units import NS, ticks
-from fedsim_des.core.work import Buffers, Descend, Fetch, Gradient, Loss, Result, Vector
+from fedsim_des.core.work import Buffers, Declared, Descend, Fetch, Gradient, Loss, Result, Vector
 from fedsim_des.engine.task import Task
 from fedsim_des.federation import messages
 from fedsim_des.federation.budget import Totals
@@ -183,7 +183,7 @@ class Simulation:
             if job.finish_by is not None:
                 other_calls = work.passes(self.samples[job.client])[0] - work.steps
                 work = replace(work, steps=max(0, int(job.steps - other_calls)))
-        assert not isinstance(work, Fetch)
+        assert not isinstance(work, Fetch | Declared)
         return Task(self.instance, self.seed, job.client, job.number, work, buffers)
 
 

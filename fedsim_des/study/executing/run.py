@@ -16,6 +16,7 @@ from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.problems.instance import Instance
 from fedsim_des.study.planning.setup import Setup
+from fedsim_des.study.scoring.reported import ReportedScorer
 from fedsim_des.study.scoring.scorer import Scorer
 from fedsim_des.world.fleet import Fleet
 
@@ -27,6 +28,11 @@ class Run:
         self.method, self.seed = method.as_run(), seed
         self.simulation = Simulation(setup.setting, method.seams(), fleet, data, model, seed, rows)
         self.fed, self.scorer = Federation(self.simulation), Scorer(setup, self.simulation)
+        if method.self_contained:
+            self.scorer = ReportedScorer(setup, self.simulation, lambda: self.state.metrics if self.state else {})
+        self.options = method
+        self.own_model: dict[str, np.ndarray] | None = None
+        """A self-contained method's last model, once it has ended."""
         self.runs_own_code = bool(own_components(method))
         self.started = False
         self.state: Any = None
@@ -57,6 +63,9 @@ class Run:
 
     async def _start(self) -> None:
         self.started = True
+        if self.options.self_contained:  # Its first metrics come from its start.
+            self.state = await self.method.init(self.fed)
+            return await self.scorer.observe(self.simulation.totals(), self.fed.model, progress=0.0)
         await self.scorer.observe(self.simulation.totals(), self.fed.model, progress=0.0)
         self.state = await self.method.init(self.fed)
 
@@ -92,4 +101,6 @@ class Run:
         status = "target" if reached and ending.status == "budget" else ending.status
         to_target = reached or (None,) * len(Totals._fields)
         self.row = (self.seed, status, ending.reason, *totals, *to_target, concurrency)
+        if self.options.self_contained and self.state:
+            self.own_model = self.options.finish(self.state)
         self.state, self.progress = None, 1.0

@@ -85,8 +85,11 @@ class Scorer:
         scores.first = scores.first or values
         self.rows.standard["metrics"].append((self.seed, *self._totals(), *values.values()))
         self._check_divergence(values)
+        self._watch_plateau(values)
+
+    def _watch_plateau(self, values: dict[str, float]) -> None:
         if self.target and not self.stop.budgets() and not self.target.met(value := values[self.target.metric]):
-            self._check_plateau(scores.position.totals.rounds, -value if self.target.rises else value)
+            self._check_plateau(self.scores.position.totals.rounds, -value if self.target.rises else value)
 
     def _totals(self) -> Totals:
         """The latest model's. Summing over many jobs in flight is put off until it is needed."""
