@@ -162,6 +162,8 @@ class Fleet:
             for name, values in part.columns(typical).items():
                 column = columns.setdefault(name, np.full(self.clients, np.nan))
                 column[part.first : part.first + part.count] = values
+        if any(attacks := [part.group.attack is not None for part in self.parts]):
+            columns["attacker"] = np.repeat(np.array(attacks, float), [part.count for part in self.parts])
         return columns
 
     def nominal_times(

@@ -8,6 +8,7 @@ from pydantic import Field, PlainValidator, TypeAdapter, model_validator
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Options, Probability, plain
 from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate, parse_quantity, quantity
+from fedsim_des.world.attacks import Attack
 from fedsim_des.world.availability import Availability
 from fedsim_des.world.catalogue import Device
 from fedsim_des.world.distributions import Distribution
@@ -175,6 +176,8 @@ class Group(Options):
     """Watts in each phase. If no group has it, nor the server, energy is missing."""
     price: Price | None = None
     """Money per byte and per second. If no group has it, money is missing."""
+    attack: Attack | None = None
+    """Makes its clients attackers, who train on wrong labels or forge what they send."""
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
