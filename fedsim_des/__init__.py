@@ -29,6 +29,7 @@ _PUBLIC = {
     "algorithms.algorithm": ["Algorithm", "State"],
     "algorithms.shared.asynchronous": ["next_reply"],
     "algorithms.shared.schedules": ["Schedule"],
+    "world.attacks": ["Attack"],
     "world.profiles": ["Profile"],
 }
 _HOME = {name: module for module, names in _PUBLIC.items() for name in names}
