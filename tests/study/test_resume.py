@@ -153,7 +153,7 @@ def test_an_added_sweep_value_may_be_of_another_type(simulate, monkeypatch, key,
     commit, computed = folder.FolderWriter.commit, set()
 
     def watched(self, state, done):
-        computed.add(self.plan.cases[state.group.arm].setup.values[key])
+        computed.add(self.plan.cases[state.group.case].setup.values[key])
         commit(self, state, done)
 
     monkeypatch.setattr(folder.FolderWriter, "commit", watched)
