@@ -58,6 +58,7 @@ ROUGH = {
     "server": {"ingress": "16kB/s", "egress": "100kB/s", "aggregation_time": "100ms", "detect_after": "20ms"},
 }
 """Laid over `STUDY`: some clients are empty, all go offline, drop jobs and straggle, and the server is slow."""
+_TIMELINE = ("jobs", "contacts")
 
 
 class ContractError(AssertionError):
@@ -262,8 +263,12 @@ class Contract:
     def times_alike(self) -> None:
         """Unless it declares `reads_numbers`, a timing-only run has the same timeline."""
         if not self.method.reads_numbers():
-            timed = self.run(ROUGH, timing_only=True).tables
-            _same_tables({name: timed[name] for name in ("jobs", "contacts")}, self.rough.tables, exact=True)
+            # What a combiner lets through depends on the numbers.
+            timed, trained = (
+                {name: run.tables[name].drop(columns="effective_weight", errors="ignore") for name in _TIMELINE}
+                for run in (self.run(ROUGH, timing_only=True), self.rough)
+            )
+            _same_tables(timed, trained, exact=True)
 
 
 PROMISES = (
