@@ -1,13 +1,13 @@
 """Scaffnew, or ProxSkip (Mishchenko et al. 2022)."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import State, minibatch
 from fedsim_des.algorithms.shared.full_participation import FullParticipation
-from fedsim_des.algorithms.shared.variates import with_own_shifts
+from fedsim_des.algorithms.shared.variates import with_own_shifts, without_second_feedback
 from fedsim_des.core.options import Count
 from fedsim_des.core.work import Descend, Vector
 from fedsim_des.federation.federation import Federation
@@ -32,6 +32,10 @@ class Scaffnew(FullParticipation, kind="scaffnew"):
     """p: a round has 1 / p local steps on average."""
     batch_size: Count | Literal["full"] = "full"
     """Rows in a minibatch; `full` is the exact gradient."""
+
+    @model_validator(mode="after")
+    def _one_feedback(self) -> Self:
+        return without_second_feedback(self)
 
     def vectors_held(self, setting: Setting) -> int:
         return 2 * setting.clients

@@ -11,7 +11,7 @@ from fedsim_des.algorithms.algorithm import State, ever_contacted
 from fedsim_des.algorithms.shared.local import check_move_shows_gradient, effective_steps, move_shows_gradient
 from fedsim_des.algorithms.shared.rounds import RoundMemory, Rounds
 from fedsim_des.algorithms.shared.server_optimizers import Moments, ServerOptimizer
-from fedsim_des.algorithms.shared.variates import Variates, with_own_shifts
+from fedsim_des.algorithms.shared.variates import Variates, with_own_shifts, without_second_feedback
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Fetch, Gradient, Vector
 from fedsim_des.federation.federation import Federation
@@ -53,6 +53,10 @@ class Scaffold(Rounds, kind="scaffold"):
         if self.option == 2:
             check_move_shows_gradient(self.optimizer, "use `sgd` without `clip`, or `option: 1`")
         return self
+
+    @model_validator(mode="after")
+    def _one_feedback(self) -> Self:
+        return without_second_feedback(self) if self.option == 2 else self
 
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:

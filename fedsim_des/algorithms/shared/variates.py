@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.algorithms.shared.local import descent_of
 from fedsim_des.core.work import Vector
+from fedsim_des.federation.compression import TopK
 from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
+
+Method = TypeVar("Method", bound=Algorithm)
 
 
 @dataclass
@@ -40,3 +45,14 @@ class Variates:
 def with_own_shifts(work: Assignment, shift: Callable[[int], Vector | None]) -> Assignment:
     """The same descents, each with the correction that its client holds."""
     return lambda client: replace(descent_of(work, client), own_shift=shift(client))
+
+
+def without_second_feedback(method: Method) -> Method:
+    """Turn off `top_k`'s error feedback, unless it was asked for, in a method that reads variates from updates.
+
+    The variates already make up for what an upload lacked. Doing so twice, many rounds late, diverges.
+    """
+    channel = method.compression
+    if isinstance(channel, TopK) and "error_feedback" not in channel.model_fields_set:
+        vars(method)["compression"] = channel.model_copy(update={"error_feedback": False})
+    return method
