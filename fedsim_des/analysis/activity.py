@@ -11,6 +11,7 @@ from fedsim_des.analysis.summary import case_numbers
 
 PHASES = ("download", "compute", "upload")
 WASTE = ("late", "dropped", "unfinished")
+WEIGHTS = ("weight", "effective_weight")
 TIMES = ["start", "download_end", "compute_end", "end"]
 
 
@@ -43,15 +44,15 @@ class Activity:
         """Who held rounds up: the contacts in which a client was the slowest, their seconds, and its share of those."""
         held = self._held.sort_values(["run", "seconds"], ascending=[True, False], ignore_index=True)
         held["share"] = held["seconds"] / held.groupby("run")["seconds"].transform("sum")
-        held["group"] = self._groups_of(held)
+        held["group"] = self._values_of(held, "group")
         return self._labelled(held[["run", "client", "group", "contacts", "seconds", "share"]])
 
     def participation(self) -> pd.DataFrame:
-        """A row per run and client, idle ones too: its jobs, those that were used, and their summed weight."""
+        """A row per run and client, idle ones too: its jobs, those that were used, and their summed weights."""
         fleets = pd.DataFrame({"fleet": self._fleet_of_run}).rename_axis("run").reset_index()
-        everyone = fleets.merge(self._clients, on="fleet").drop(columns="fleet")
+        everyone = fleets.merge(self._clients, on="fleet").drop(columns=["fleet", "attacker"])
         rows = everyone.merge(self._taken, on=["run", "client"], how="left")
-        rows.loc[rows["jobs"].isna(), ["jobs", "used", "weight"]] = 0
+        rows.loc[rows["jobs"].isna(), ["jobs", "used", *WEIGHTS]] = 0
         return self._labelled(rows.astype({"jobs": int, "used": int}))
 
     @remembered
@@ -75,16 +76,33 @@ class Activity:
 
     @remembered
     def groups(self) -> pd.DataFrame:
-        """For each method and group, the group's share of the fleet, objective, used jobs, weight and held-up time."""
-        fleets = self._clients.groupby(["fleet", "group"], sort=False)["share"].agg(of_fleet="size", of_objective="sum")
+        """For each method and group, the group's share of the fleet, objective, used jobs, weight and held-up time.
+
+        Where some combiner changed the weights, `of_effective_weight` is the group's share of what got through.
+        """
+        return self._shares("group")
+
+    @remembered
+    def attackers(self) -> pd.DataFrame:
+        """The same shares for all attackers together: a row for each method that had any."""
+        shares = self._shares("attacker")
+        return shares[shares.pop("attacker")].reset_index(drop=True)
+
+    def _shares(self, label: str) -> pd.DataFrame:
+        """The shares of the clients that have each value of a column."""
+        fleets = self._clients.groupby(["fleet", label], sort=False)["share"].agg(of_fleet="size", of_objective="sum")
         runs = pd.DataFrame({"fleet": self._fleet_of_run}).rename_axis("run").reset_index()
-        rows = runs.merge(fleets.reset_index(), on="fleet").drop(columns="fleet").set_index(["run", "group"])
-        for source, names in ((self._taken, ["used", "weight"]), (self._held, ["seconds"])):
-            rows = rows.join(source[names].groupby([source["run"], self._groups_of(source)]).sum())
-        rows = rows.rename(columns={"used": "of_used_jobs", "weight": "of_weight", "seconds": "of_held_time"})
+        rows = runs.merge(fleets.reset_index(), on="fleet").drop(columns="fleet").set_index(["run", label])
+        effective = self._taken["effective_weight"].dropna()
+        changed = (effective != self._taken["weight"][effective.index]) & (effective != 0)
+        weights = WEIGHTS if changed.any() else ["weight"]
+        for source, summed in ((self._taken, ["used", *weights]), (self._held, ["seconds"])):
+            rows = rows.join(source[summed].groupby([source["run"], self._values_of(source, label)]).sum())
+        names = {"used": "used_jobs", "seconds": "held_time"} | {name: name for name in WEIGHTS}
+        rows = rows.rename(columns={name: f"of_{share}" for name, share in names.items()})
         case = case_numbers(self._folder)[rows.index.get_level_values("run")]
-        totals = rows.groupby([case, "group"], sort=False).sum()
-        shares = (totals / totals.groupby(level=0).transform("sum")).reset_index("group")
+        totals = rows.groupby([case, label], sort=False).sum()
+        shares = (totals / totals.groupby(level=0).transform("sum")).reset_index(label)
         return self._folder.by_case([]).join(shares, how="inner").reset_index(drop=True)
 
     @cached_property
@@ -116,9 +134,9 @@ class Activity:
     @cached_property
     def _taken(self) -> pd.DataFrame:
         def counts(jobs: pd.DataFrame) -> dict[str, Any]:
-            return {"jobs": 1, "used": jobs["outcome"] == "used", "weight": jobs["weight"]}
+            return {"jobs": 1, "used": jobs["outcome"] == "used", **{name: jobs[name] for name in WEIGHTS}}
 
-        return self._folder.sums("jobs", ["client", "outcome", "weight"], counts, by="client").reset_index()
+        return self._folder.sums("jobs", ["client", "outcome", *WEIGHTS], counts, by="client").reset_index()
 
     @cached_property
     def _held(self) -> pd.DataFrame:
@@ -131,7 +149,8 @@ class Activity:
     @cached_property
     def _clients(self) -> pd.DataFrame:
         clients = self._folder.clients
-        return clients[["client", "group", "samples", "share"]].assign(fleet=self._fleets(clients))
+        attacker = clients.get("attacker", 0) == 1
+        return clients[["client", "group", "samples", "share"]].assign(attacker=attacker, fleet=self._fleets(clients))
 
     @cached_property
     def _fleet_of_run(self) -> np.ndarray:
@@ -142,9 +161,9 @@ class Activity:
         seeds = pd.Index(self._folder.runs["seed"].unique()).get_indexer(rows["seed"])
         return np.where(seeds < 0, -1, seeds * len(self._folder.points) + self._folder.points_of(rows))
 
-    def _groups_of(self, rows: pd.DataFrame) -> pd.Series:
+    def _values_of(self, rows: pd.DataFrame, column: str) -> pd.Series:
         wanted = pd.DataFrame({"fleet": self._fleet_of_run[rows["run"]], "client": rows["client"]})
-        return wanted.merge(self._clients[["fleet", "client", "group"]], how="left")["group"]
+        return wanted.merge(self._clients[["fleet", "client", column]], how="left")[column]
 
     def _labelled(self, rows: pd.DataFrame) -> pd.DataFrame:
         labels = self._folder.runs[[*self._folder.keys, "seed"]].iloc[rows["run"]].reset_index(drop=True)
