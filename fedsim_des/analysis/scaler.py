@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.tabular import NO_CATEGORY, NO_NUMBER
 from fedsim_des.problems.instance import InputEncoding, Moments
 from fedsim_des.problems.scaling import apply
+from fedsim_des.problems.sources.arrays import as_array
 
 
 class Scaler(dict[str, NDArray]):
-    """`mean` and `scale`, as keys and as attributes. Without `standardize` they are 0 and 1."""
+    """`mean` and `scale`, as keys and as attributes. Without `standardize` they are 0 and 1. See also `fill`."""
 
     def __init__(self, path: Path) -> None:
         with safe_open(path, "np") as file:
@@ -38,17 +40,22 @@ class Scaler(dict[str, NDArray]):
     def scale(self) -> NDArray:
         return self["scale"]
 
+    @property
+    def fill(self) -> NDArray | None:
+        """What `impute` put in each feature's gaps, in the data's own units."""
+        return self.get("fill")
+
     def transform(self, rows: Any) -> NDArray:
         """The model's inputs for an array of raw samples, or for a `DataFrame` with the table's columns."""
         if isinstance(rows, pd.DataFrame) and self._features:
             rows = _features(rows.rename(columns=lambda name: str(name).strip()), self._features)
-        x, layout = np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows), self._layout
+        x, layout = as_array(rows.toarray() if hasattr(rows, "toarray") else rows), self._layout
         own = (*layout.shape[1:], layout.shape[0]) if layout.channels_last else tuple(layout.shape)
         fits = x.shape[1:] == own if layout.channels_last else math.prod(x.shape[1:]) == math.prod(own)
         if not (x.ndim and fits and x.dtype.kind in "biuf"):
             raise InputError(f"expected numbers, in rows of shape {own}; these are {x.dtype}, of shape {x.shape}")
         x = layout.arrange(x / 255 if layout.pixels else x)
-        return x.astype("int64") if self._dtype == "int64" else apply(Moments(self.mean, self.scale), x, self._dtype)
+        return x.astype("int64") if self._dtype == "int64" else apply(Moments(**self), x, self._dtype)
 
 
 def _features(table: pd.DataFrame, names: list[str]) -> NDArray:
@@ -56,8 +63,8 @@ def _features(table: pd.DataFrame, names: list[str]) -> NDArray:
     coded = [column for column in table if any(name.startswith(f"{column}=") and name not in table for name in names)]
     columns: dict[str, Any] = dict(table.items())
     for column in coded:
-        cells = np.array([f"{column}={_category(cell)}" for cell in table[column]])
         levels = [name for name in names if name.startswith(f"{column}=") and name not in table]
+        cells = np.array([_category(column, cell, levels) for cell in table[column]])
         for stranger in np.setdiff1d(cells, levels):
             raise InputError(unknown("category", stranger, levels))
         columns |= {level: cells == level for level in levels}
@@ -66,13 +73,19 @@ def _features(table: pd.DataFrame, names: list[str]) -> NDArray:
         if name not in columns:
             raise InputError(f"the table has no column for the feature '{name}'")
         try:
-            x[:, place] = columns[name]
+            x[:, place] = _numbers(columns[name])
         except (ValueError, TypeError) as error:
             raise InputError(f"the column '{name}' must hold numbers: {error}") from None
     return x
 
 
-def _category(cell: Any) -> str:
-    if pd.isna(cell):
-        return ""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+def _numbers(cells: Any) -> Any:
+    """Pandas reads a column as text if it has a gap such as `?`."""
+    if cells.dtype.kind in "biuf" and isinstance(cells.dtype, np.dtype):
+        return cells
+    return [np.nan if pd.isna(cell) or NO_NUMBER.fullmatch(str(cell).strip()) else float(cell) for cell in cells]
+
+
+def _category(column: str, cell: Any, levels: list[str]) -> str:
+    text = "" if pd.isna(cell) else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+    return f"{column}=" if NO_CATEGORY.fullmatch(text) and f"{column}={text}" not in levels else f"{column}={text}"

@@ -25,7 +25,9 @@ from fedsim_des.core.files import open_file
 TEXT = np.dtypes.StringDType()
 NO_NAME = re.compile(r"|nan|#?n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 """A cell without a value, in a column of names. `NA`, `-` and `none` could be names."""
-NO_NUMBER = re.compile(rf"{NO_NAME.pattern}|-|na|null|none", re.IGNORECASE)
+NO_CATEGORY = re.compile(rf"{NO_NAME.pattern}|na|<na>|null|\?", re.IGNORECASE)
+"""The same, where the user has said that there are gaps."""
+NO_NUMBER = re.compile(rf"{NO_CATEGORY.pattern}|-|none", re.IGNORECASE)
 HEADER_WITHIN = 100
 """The most lines that are searched for the header."""
 

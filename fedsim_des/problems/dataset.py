@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,8 @@ class Raw:
     vocabulary: Sequence[str] | None = None
     """If given, `x` and `y` are both positions in it."""
     feature_names: Sequence[str] | None = None
+    label_names: Sequence[str] | None = None
+    """For a table, the column behind each column of `y`."""
 
     @classmethod
     def of(cls, splits: Iterable[Samples], vocabulary: Sequence[str] | None = None) -> Self:
@@ -48,13 +50,15 @@ class Needs:
     """What the model asks of the data."""
 
     dtype: str = "float32"
-    task: Task | None = None
+    task: Task | Literal["multilabel"] | None = None
     tokens: bool = False
     """Integer inputs stay integers."""
     images: bool = False
     """Samples become (channels, height, width) if they can."""
     unrounded: bool = False
     """Wide numbers stay float64, as standardising would show up the rounding of a large offset."""
+    gaps: bool = False
+    """Inputs may be NaN, as they will be filled in."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +76,12 @@ class Dataset:
     layout: InputEncoding | None = None
     kept: dict[str, NDArray[np.bool_]] | None = None
     """Where `classes` left rows out: for `train` and `test`, which of the user's rows remain."""
+    multilabel: bool = False
 
-    def origin(self, members: NDArray[np.int64] | None) -> Provenance:
-        """For an instance in which these of the data's clients take part."""
+    def origin(self) -> Provenance:
         parts = {name: part for name in ("train", "validation", "test") if (part := getattr(self, name))}
         return Provenance(
             self.kept or {name: np.broadcast_to(True, len(part.y)) for name, part in parts.items()},
-            {name: part.client for name, part in parts.items()},
-            members,
             self.layout or InputEncoding(self.train.x.shape[1:]),
             sum(part.x.nbytes + part.y.nbytes for part in parts.values()),
         )

@@ -15,12 +15,13 @@ from fedsim_des.problems.instance import InputEncoding, Task
 from fedsim_des.problems.memory import require_memory
 
 MOST_TOKENS = 10**7
+FILL_GAPS = "To fill in missing values, set 'impute' to median, mean or a number"
 
 
 def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[int, ...] | None) -> Dataset:
     """Check `raw`, keep the given `classes`, and number the labels and clients from 0."""
     found = {"training": raw.train} | ({"test": raw.test} if raw.test is not None and raw.test.y.size else {})
-    parts = [_checked(rows, name, raw.train) for name, rows in found.items()]
+    parts = [_checked(rows, name, raw.train, needs.gaps) for name, rows in found.items()]
     client_names = raw.client_names
     if client_names is None and raw.train.client is not None:
         client_names = distinct(raw.train.client)
@@ -44,7 +45,7 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     return Dataset(train, task, outputs, test[0] if test else None, None, *names, layout, kept)
 
 
-def _checked(rows: Samples, name: str, train: Samples) -> Samples:
+def _checked(rows: Samples, name: str, train: Samples, gaps: bool) -> Samples:
     x, y = rows.x, rows.y
     if not x.ndim or not y.ndim or not x.shape[0] or 0 in x.shape[1:]:
         raise InputError(f"the {name} data has no rows, or no features: x has shape {x.shape} and y {y.shape}")
@@ -60,11 +61,23 @@ def _checked(rows: Samples, name: str, train: Samples) -> Samples:
     if rows.client is not None and rows.client.shape != y.shape[:1]:
         raise InputError(f"the {name} data has {len(y):,} rows, but its clients have shape {rows.client.shape}")
     for array, values in {"x": x, "y": y, "client": rows.client}.items():
-        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and not np.isfinite(values).all():
-            row, *column = np.argwhere(~np.isfinite(values))[0]
+        if values is not None and values.dtype.kind == "f" and (bad := _first_bad(values, gaps and array == "x")):
+            (row, *column), value = bad, values[bad]
             at = f"row {row}" + (f", column {', '.join(map(str, column))}" if column else "")
-            raise InputError(f"the {name} {array} has {values[row, *column]} at {at} (counted from 0)")
+            advice = f". {FILL_GAPS}" if array == "x" and np.isnan(value) else ""
+            raise InputError(f"the {name} {array} has {value} at {at} (counted from 0){advice}")
     return Samples(x, y[:, 0] if y.shape[1:] == (1,) else y, rows.client)
+
+
+def _first_bad(values: Any, gaps: bool) -> tuple[int, ...]:
+    """The place of the first infinity or, unless `gaps` are allowed, NaN."""
+    dense = isinstance(values, np.ndarray)
+    stored = values if dense else values.data
+    if not (bad := np.isinf(stored) if gaps else ~np.isfinite(stored)).any():
+        return ()
+    if dense:
+        return tuple(np.argwhere(bad)[0])
+    return int(values.indptr.searchsorted(bad.argmax(), "right")) - 1, values.indices[bad.argmax()]
 
 
 def distinct(values: NDArray) -> list[Any]:

@@ -17,8 +17,10 @@ class Split:
     x: NDArray
     """Samples along the first axis: floats of the problem's dtype, or int64 tokens. Images are (channels, h, w)."""
     y: NDArray
-    """Classes 0..outputs-1 as int64 (one a row, or one a position of a sequence), or floats (rows, outputs)."""
+    """Classes 0..outputs-1 as int64 (one a row, or a position), 0 or 1 for each label, or floats (rows, outputs)."""
     rows: NDArray[np.int64]
+    clients: NDArray[np.int64] | None = None
+    """For held-out rows: the client of each of `rows`, or -1 for one that takes no part. See `Instance.owners`."""
 
 
 class Moments(NamedTuple):
@@ -26,6 +28,8 @@ class Moments(NamedTuple):
 
     mean: NDArray[np.float64]
     scale: NDArray[np.float64]
+    fill: NDArray[np.float64] | None = None
+    """What `impute` puts in each feature's gaps, before that."""
 
 
 class InputEncoding(NamedTuple):
@@ -44,14 +48,10 @@ class InputEncoding(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """What ties an instance to the user's data. Its mappings have a key for each of that data's own splits."""
+    """What ties an instance to the user's data. `kept` has a key for each of that data's own splits."""
 
     kept: dict[str, NDArray[np.bool_]]
     """Which of the user's rows are in the arrays."""
-    owners: dict[str, NDArray | None]
-    """The data's own client for each row of the arrays."""
-    members: NDArray[np.int64] | None
-    """Under the `natural` partition, the data's clients that take part."""
     layout: InputEncoding
     shared_bytes: int
     """The size of the arrays before any scaling."""
@@ -80,6 +80,8 @@ class Instance:
     """For a table, the column behind each input; `column=value` for a category."""
     moments: Moments | None = None
     origin: Provenance | None = None
+    multilabel: bool = False
+    """Whether each of the `outputs` is a label of its own, which a row has or lacks."""
 
     @property
     def nbytes(self) -> int:
@@ -95,6 +97,12 @@ class Instance:
     @property
     def samples(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
+
+    def owners(self, split: str) -> NDArray[np.int64]:
+        """The client of each of the `rows` of `train`, `validation` or `test`; -1 for one that takes no part."""
+        if split == "train":
+            return np.repeat(np.arange(len(self.samples)), self.samples)
+        return getattr(self, split).clients
 
     def rows_of(self, client: int) -> NDArray[np.int64]:
         return self.train.rows[self.offsets[client] : self.offsets[client + 1]]

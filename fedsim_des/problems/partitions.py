@@ -1,7 +1,7 @@
 """Ways to deal the training rows to the clients. None retries, so each ends in time near-linear in its input."""
 
 import warnings
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -9,7 +9,8 @@ from pydantic import Field, field_validator
 from fedsim_des.core.errors import InputError, InputWarning
 from fedsim_des.core.options import Component, Count
 from fedsim_des.problems.counting import Ints, apportion, shuffled_by_group
-from fedsim_des.problems.dataset import Dataset
+from fedsim_des.problems.dataset import Dataset, Samples
+from fedsim_des.problems.strata import in_proportion, strata
 
 KEY = ("problem", "partition")
 
@@ -17,14 +18,26 @@ KEY = ("problem", "partition")
 class Partition(Component, family="partition"):
     """How the training rows are dealt to the clients."""
 
+    skews_classes: ClassVar[bool] = True
+    """Whether a client's mix of classes is more than chance, so that its held-out rows should have the same."""
+
     def owners(self, data: Dataset, rows: Ints, clients: int, rng: np.random.Generator) -> Ints:
         """The client of each of `rows`, which index `data.train` in file order."""
         raise NotImplementedError
 
+    def held_out(
+        self, data: Dataset, rows: Ints, owners: Ints, part: Samples, held: Ints, rng: np.random.Generator
+    ) -> Ints:
+        """The client of each of the `held` rows of `part`, given the `owners` of the training `rows`."""
+        classes, wanted = (strata(data, rows, y) for y in (data.train.y[rows], part.y[held]))
+        if classes is None or wanted is None or not self.skews_classes:
+            classes, wanted = np.zeros_like(rows), np.zeros_like(held)
+        return in_proportion(classes, owners, wanted, rng)
+
     def _classes(self, data: Dataset, rows: Ints) -> Ints:
-        if data.classes is None:
+        if (classes := strata(data, rows, data.train.y[rows])) is None:
             raise InputError(f"'{self.kind}' needs one class a row; for this data use iid, contiguous or natural", KEY)
-        return np.unique(data.classes[rows], return_inverse=True)[1]
+        return np.unique(classes, return_inverse=True)[1]
 
 
 class Contiguous(Partition, kind="contiguous"):
@@ -33,9 +46,18 @@ class Contiguous(Partition, kind="contiguous"):
     def owners(self, data: Dataset, rows: Ints, clients: int, rng: np.random.Generator) -> Ints:
         return _in_equal_blocks(len(rows), clients)
 
+    def held_out(
+        self, data: Dataset, rows: Ints, owners: Ints, part: Samples, held: Ints, rng: np.random.Generator
+    ) -> Ints:
+        if part is data.train:
+            return owners[np.searchsorted(rows, held).clip(max=len(rows) - 1)]
+        return owners[np.arange(len(held)) * len(rows) // len(held)]
+
 
 class Iid(Partition, kind="iid"):
     """Rows at random. Sizes differ by at most one."""
+
+    skews_classes = False
 
     def owners(self, data: Dataset, rows: Ints, clients: int, rng: np.random.Generator) -> Ints:
         return rng.permutation(_in_equal_blocks(len(rows), clients))

@@ -17,7 +17,7 @@ from fedsim_des.problems.models import UserModel
 from fedsim_des.problems.objective import Objective
 from fedsim_des.problems.padding import PADDING
 from fedsim_des.problems.partitions import Iid, Natural, Partition
-from fedsim_des.problems.scaling import standardized
+from fedsim_des.problems.scaling import prepared
 from fedsim_des.problems.sources import DataSource
 from fedsim_des.problems.sources.base import Generated, Stored
 
@@ -82,10 +82,18 @@ class Problem(Objective):
             raise InputError(message, ("problem", "partition"))
         sizes = np.bincount(owners, minlength=clients)
         weights = sizes if self.weights == "samples" else sizes > 0
-        splits = {name: Split(part.x, part.y, index) for name, (part, index) in chosen.items() if len(index)}
+        splits = {"train": Split(data.train.x, data.train.y, rows)}
+        for name, (part, held) in chosen.items():
+            if name == "train" or not len(held):
+                continue
+            if members is not None and part.client is not None:
+                own = np.where(np.isin(part.client[held], members), np.searchsorted(members, part.client[held]), -1)
+            else:
+                own = partition.held_out(data, rows, owners, part, held, stream(seed, f"{name} clients"))
+            splits[name] = Split(part.x, part.y, held, own)
         moments = None
-        if isinstance(self.data, Stored) and self.data.standardize:
-            splits, moments = standardized(splits, self.dtype)
+        if isinstance(source := self.data, Stored) and source.prepares:
+            splits, moments = prepared(splits, self.dtype, source.standardize, source.impute, data.feature_names)
         instance = Instance(
             train=replace(splits["train"], rows=rows[np.argsort(owners, kind="stable")]),
             offsets=np.concatenate([[0], np.cumsum(sizes)]),
@@ -98,7 +106,8 @@ class Problem(Objective):
             feature_names=data.feature_names,
             client_names=None if members is None or not data.client_names else [data.client_names[i] for i in members],
             moments=moments,
-            origin=data.origin(members),
+            origin=data.origin(),
+            multilabel=data.multilabel,
         )
         if not sizes.all():
             # No count in the text, so that a study of many seeds says it once.

@@ -79,7 +79,10 @@ def test_images_with_a_test_split_of_their_own(simulate, tmp_path, standardize):
     rows = results.rows()
     assert rows[["source", "row"]].to_numpy().tolist()[24:27] == [["train", 24], ["test", 0], ["test", 1]]
     assert rows["split"].tolist() == np.where(y == 1, "unused", ["train"] * 25 + ["test"] * 15).tolist()
-    assert rows["client"].value_counts().sort_index().tolist() == results.clients["samples"].tolist()
+    assert (
+        rows.query("split == 'train'")["client"].value_counts().sort_index().tolist()
+        == results.clients["samples"].tolist()
+    )
     train = x[rows["split"] == "train"] / 255
     expected = (x / 255 - train.mean((0, 1, 2))) / train.std((0, 1, 2)) if standardize else x / 255
     np.testing.assert_allclose(results.scaler().transform(x), expected.transpose(0, 3, 1, 2), atol=1e-5)

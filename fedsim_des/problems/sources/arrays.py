@@ -52,9 +52,18 @@ def from_named_arrays(arrays: Mapping[str, Any], origin: str) -> Raw:
 
 
 def as_array(values: Any) -> NDArray:
-    """A list, tensor or pandas object as an array of numbers or text."""
+    """A list, tensor or pandas object as an array of numbers or text. Missing numbers are NaN."""
+    if np.ma.is_masked(values):
+        values = np.where(values.mask, None, values.data)
     array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
-    return np.array(array.tolist()) if array.dtype == object else array
+    if array.dtype != object:
+        return array
+    from pandas import isna
+
+    gaps = isna(array)
+    # Among text, a gap would become the word 'nan'.
+    numeric = gaps.any() and not any(isinstance(cell, str) for cell in array.flat)
+    return np.array((np.where(gaps, np.nan, array) if numeric else array).tolist())
 
 
 class Libsvm(Stored, kind="libsvm"):

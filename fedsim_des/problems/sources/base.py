@@ -79,6 +79,12 @@ def _label_range(value: Any) -> Any:
     return tuple(range(int(match[1]), int(match[2]) + 1))
 
 
+def _filling(value: Any) -> Any:
+    if value not in (None, "median", "mean") and not (isinstance(value, int | float) and abs(value) < 1e30):
+        raise ValueError("expected median, mean or a number")
+    return value
+
+
 Labels = Annotated[
     tuple[int | str, ...], Field(min_length=2), BeforeValidator(_label_range, json_schema_input_type=list | str)
 ]
@@ -91,18 +97,25 @@ class Stored(DataSource):
     """Train on this many rows, drawn by each seed from every class, or every named client, in proportion."""
     classes: Labels | None = None
     """Keep only the rows with these labels, as the data writes them: a list, or a range such as `36..61`."""
-    task: Literal["classification", "regression"] | None = None
+    task: Literal["classification", "regression", "multilabel"] | None = None
     """By default, what the model is for; or else classification for text and whole numbers, regression for floats."""
     shape: tuple[Count, ...] | None = None
     """Reshape each sample, such as `[1, 28, 28]`."""
     standardize: bool = False
     """Scale each feature, or each channel of an image, to mean 0 and variance 1, by the training rows alone."""
+    impute: Annotated[Literal["median", "mean"] | float | None, BeforeValidator(_filling)] = None
+    """Fill each feature's missing values with its `median` or `mean` over the training rows, or with a number."""
 
     _carried: Loaded[Raw] | None = PrivateAttr(default=None)
 
     @property
     def per_seed(self) -> bool:
-        return self.standardize
+        return self.prepares
+
+    @property
+    def prepares(self) -> bool:
+        """Whether the inputs depend on which rows a seed trains on."""
+        return self.standardize or self.impute is not None
 
     def for_run(self, clients: int | None, seed: int) -> "Stored | None":
         """The source that a run reads. Without `clients`: one that can tell their number, if there is one."""
@@ -128,7 +141,7 @@ class Stored(DataSource):
 
     def dataset(self, needs: Needs, ignored: int = PADDING) -> Dataset:
         """The data as a model with these needs takes it. The arrays are shared: do not write to them."""
-        needs = replace(needs, task=self.task or needs.task)
+        needs = replace(needs, task=self.task or needs.task, gaps=self.impute is not None)
         with self.located_errors():
             key = (self._carried or self._cache_key(), needs, self.classes, self.shape)
             if not (forms := _cache.pop(key, None)):
@@ -143,8 +156,8 @@ class Stored(DataSource):
 
     def _identity(self) -> Hashable:
         """Changes whenever `read` could give something else."""
-        options = [item for item in self if item[0] not in ("samples", "classes", "shape", "standardize")]
-        return type(self), repr(options), stamps(self.paths())
+        options = [item for item in self if item[0] not in ("samples", "classes", "shape", "standardize", "impute")]
+        return type(self), repr(options), self.impute is None, stamps(self.paths())
 
     def _cache_key(self) -> Hashable:
         """The identity under which the data may be kept for later studies."""

@@ -60,7 +60,7 @@ class OwnData(Stored):
         return cls(code=source.code, reference=source.reference, options=theirs, **ours)
 
     def __plain__(self) -> Any:
-        ours = {key: value for key in Stored.model_fields if (value := getattr(self, key))}
+        ours = {key: value for key, own in Stored.model_fields.items() if (value := getattr(self, key)) != own.default}
         return {"kind": self.reference, **plain(ours | self.options)} if ours or self.options else self.reference
 
     def for_run(self, clients: int | None, seed: int) -> Self | None:

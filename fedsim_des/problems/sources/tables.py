@@ -12,8 +12,9 @@ from pydantic import BeforeValidator, Field, field_validator
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
-from fedsim_des.core.tabular import NO_NAME, NO_NUMBER, NUMBER, TEXT, Sheet, read_table
+from fedsim_des.core.tabular import NO_CATEGORY, NO_NAME, NO_NUMBER, NUMBER, TEXT, Sheet, read_table
 from fedsim_des.problems.dataset import Raw, Samples, whole_if_possible
+from fedsim_des.problems.encode import FILL_GAPS
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.problems.sources.categories import categories, with_categories
 
@@ -30,7 +31,7 @@ class Tabular(Stored):
     path: ExistingPath
     """The file."""
     label: Annotated[Columns, Field(min_length=1)] = ("label",)
-    """The column to predict: numbers or text. For regression, it may be a list of columns."""
+    """The column to predict: numbers or text. A list of columns gives several targets, or several 0/1 labels."""
     client: Column | None = None
     """The column that names each row's client."""
     features: Columns | None = None
@@ -57,18 +58,19 @@ class Tabular(Stored):
         features = self._features(tables[0])
         categorical = [name for name in features if name in map(tables[0].find, self.categorical)]
         numeric = [name for name in features if name not in categorical]
-        numbers = [_numbers(tables[0], numeric)]
+        numbers = [_numbers(tables[0], numeric, self.impute is not None)]
         if self.test_path:
             with reading(self.test_path, "a table", "test_path"):
                 tables.append(self.table(self.test_path))
-                numbers.append(_numbers(tables[1], numeric))
+                numbers.append(_numbers(tables[1], numeric, self.impute is not None))
                 for name in categorical:
                     tables[1].find(name)
         coded = {name: categories(name, self._names(tables, name, gaps=True)) for name in categorical}
         names, inputs = with_categories(features, numbers, coded) if coded else (features, numbers)
         named = [table for table in tables if self.client and (table is tables[0] or table.has(self.client))]
         clients: list[Any] = self._names(named, self.client) if self.client else []
-        return replace(Raw.of(map(Samples, inputs, self._labels(tables), [*clients, None, None])), feature_names=names)
+        raw = Raw.of(map(Samples, inputs, self._labels(tables), [*clients, None, None]))
+        return replace(raw, feature_names=names, label_names=list(map(tables[0].find, self.label)))
 
     def _features(self, table: Sheet) -> list[str]:
         others = {table.find(name) for name in (*self.label, *self.ignore, *filter(None, [self.client]))}
@@ -97,7 +99,7 @@ class Tabular(Stored):
         spelling: dict[str, str] = {}
         names = []
         for table in tables:
-            missing = table.matches(column, NO_NAME)
+            missing = table.matches(column, NO_CATEGORY if gaps and self.impute is not None else NO_NAME)
             table.refuse(missing & (not gaps), column, "every row needs one")
             cells = ["" if gap else cell for cell, gap in zip(table.text(column), missing, strict=True)]
             merged = {name: spelling.setdefault(_plain_spelling(name), name) for name in dict.fromkeys(cells)}
@@ -109,13 +111,15 @@ class Tabular(Stored):
         return names
 
 
-def _numbers(table: Sheet, columns: list[str]) -> NDArray:
+def _numbers(table: Sheet, columns: list[str], gaps: bool) -> NDArray:
     """These columns as a matrix. If some hold text, the error names them all."""
     table.refuse(table.summaries(), table.names[0], "remove this row of totals")
     x, errors = np.empty((len(columns), len(table.rows))), {}
     for place, name in enumerate(columns):
         try:
-            x[place] = table.numbers(name)
+            x[place] = table.numbers(name, gaps=True)
+            table.refuse(np.isinf(x[place]), name, "expected a finite number")
+            table.refuse(np.isnan(x[place]) & (not gaps), name, f"expected a finite number. {FILL_GAPS}")
         except InputError as error:
             errors[name] = str(error)
     if text := [name for name in errors if _holds_text(table, name)]:

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from fedsim_des.problems.instance import Instance, Provenance
 
@@ -23,7 +22,8 @@ def origin_files(instance: Instance | None) -> dict[str, bytes]:
     pq.write_table(rows, sink, compression="zstd", write_page_checksum=True, **encodings)
     inputs = {"layout": instance.origin.layout._asdict(), "dtype": instance.train.x.dtype.name}
     about = {"inputs": json.dumps(inputs | {"features": instance.feature_names})}
-    scaler = safetensors.numpy.save(instance.moments._asdict() if instance.moments else {}, about)
+    moments = instance.moments._asdict() if instance.moments else {}
+    scaler = safetensors.numpy.save({name: each for name, each in moments.items() if each is not None}, about)
     return {"rows.parquet": sink.getvalue().to_pybytes(), "scaler.safetensors": scaler}
 
 
@@ -32,12 +32,9 @@ def _rows(instance: Instance, origin: Provenance, source: str) -> pa.Table:
     count, numbers = len(origin.kept[source]), np.flatnonzero(origin.kept[source])
     splits, clients = np.full(count, _SPLITS.index("unused"), np.int8), np.full(count, -1)
     for code, name in enumerate(_SPLITS[:-1]):
-        if (split := getattr(instance, name)) and source == (name if name in origin.owners else "train"):
+        if (split := getattr(instance, name)) and source == (name if name in origin.kept else "train"):
             splits[numbers[split.rows]] = code
-            if name == "train":
-                clients[numbers[split.rows]] = np.repeat(np.arange(len(instance.samples)), instance.samples)
-            elif origin.members is not None and (owners := origin.owners[source]) is not None:
-                clients[numbers[split.rows]] = _places(owners[split.rows], origin.members)
+            clients[numbers[split.rows]] = instance.owners(name)
     return pa.table(
         {
             "source": pa.DictionaryArray.from_arrays(np.zeros(count, np.int8), [source]),
@@ -46,7 +43,3 @@ def _rows(instance: Instance, origin: Provenance, source: str) -> pa.Table:
             "client": pa.array(clients, mask=clients < 0),
         }
     )
-
-
-def _places(owners: NDArray, members: NDArray) -> NDArray:
-    return np.where(np.isin(owners, members), np.searchsorted(members, owners), -1)
