@@ -15,12 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.engine import blas
-from fedsim_des.engine.resident import Resident
 
 Array = Any
 """An `ndarray` or a `Tensor`."""
 _torch = cache(lambda: import_module("torch"))
+
+
+class DeviceError(InputError):
+    """The device cannot be used, so no run can go on."""
 
 
 class Arrays:
@@ -29,12 +31,11 @@ class Arrays:
     xp: Any = np
     device: Any = "cpu"
     on_host = True
-    matmul: Any = staticmethod(blas.matmul)
-    product: Any = staticmethod(blas.product)
-    accumulate: Any = staticmethod(blas.accumulate)
+    align_from = 2**13
+    """The values from which an array starts on a cache line."""
 
-    def __init__(self, dtype: str, align_from: int = 2**13) -> None:
-        self.dtype, self._align_from = np.dtype(dtype), align_from
+    def __init__(self, dtype: str) -> None:
+        self.dtype = np.dtype(dtype)
         # After a block this large is freed, glibc keeps freed memory, which spares each step its page faults.
         np.empty(30 * 2**20, np.uint8)
         self.ones: Callable[[int], Array] = lru_cache(maxsize=32)(lambda size: self.floats(np.ones((size, 1))))
@@ -52,7 +53,7 @@ class Arrays:
     def from_tensor(self, tensor: Any) -> Array:
         return tensor.numpy()
 
-    def resident(self, data: NDArray) -> Array:
+    def data_set(self, data: NDArray) -> Array:
         """A data set, which is moved to the device only once."""
         return data
 
@@ -75,7 +76,7 @@ class Arrays:
     def aligned(self, *shape: int, like: Array = None) -> Array:
         """Uninitialised memory that starts on a cache line, if it is large enough for that to matter."""
         dtype, size = self.dtype if like is None else like.dtype, prod(shape)
-        if size < self._align_from:
+        if size < self.align_from:
             return np.empty(shape, dtype)
         memory = np.empty(size + 64, dtype)
         start = -memory.ctypes.data % 64 // dtype.itemsize
@@ -90,23 +91,19 @@ class Arrays:
     def take(self, data: Array, rows: Array, out: Array = None) -> Array:
         return data.take(rows, 0, out, "clip")
 
-    def accumulates(self) -> bool:
-        """Whether a large matrix is best updated where it lies, by `accumulate`."""
-        return blas.has_small_kernels() and bool(blas.gemm(self.dtype))
-
 
 class Tensors(Arrays):
-    """Torch, for accelerators. With `keeps_vectors`, the vectors that it hands out stay on the device."""
+    """Torch, for a GPU. Vectors come from the host and go back to it."""
 
-    def __init__(self, dtype: str, device: str, keeps_vectors: bool = False) -> None:
+    def __init__(self, dtype: str, device: str) -> None:
         import torch
 
         super().__init__(dtype)
         check_device(device)
-        self.xp, self.device, self.keeps_vectors = torch, torch.device(device), keeps_vectors
+        self.xp, self.device = torch, torch.device(device)
         self.on_host = self.device.type == "cpu"
         self._dtype = getattr(torch, dtype)
-        self._resident: dict[int, Array] = {}
+        self._data_sets: dict[int, Array] = {}
 
     def put(self, values: NDArray) -> Array:
         return self.xp.tensor(values, device=self.device)
@@ -120,16 +117,11 @@ class Tensors(Arrays):
     def from_tensor(self, tensor: Any) -> Array:
         return tensor
 
-    def resident(self, data: NDArray) -> Array:
-        if id(data) not in self._resident:
-            self._resident[id(data)] = self.put(data)
-            weakref.finalize(data, self._resident.pop, id(data), None)
-        return self._resident[id(data)]
-
-    def vectors(self, rows: Array) -> list[Any]:
-        if not self.keeps_vectors:
-            return super().vectors(rows)
-        return [Resident(row.clone(), self.dtype, str(self.device)) for row in rows]
+    def data_set(self, data: NDArray) -> Array:
+        if id(data) not in self._data_sets:
+            self._data_sets[id(data)] = self.put(data)
+            weakref.finalize(data, self._data_sets.pop, id(data), None)
+        return self._data_sets[id(data)]
 
     def empty(self, *shape: int) -> Array:
         return self.xp.empty(shape, dtype=self._dtype, device=self.device)
@@ -139,34 +131,21 @@ class Tensors(Arrays):
 
     def stack(self, vectors: Sequence[Any]) -> Array:
         distinct = {id(vector): vector for vector in vectors}
-        moved = {key: each.tensor if type(each) is Resident else self.floats(each) for key, each in distinct.items()}
-        return self.xp.stack([moved[id(vector)] for vector in vectors]).to(self._dtype)
+        moved = {key: self.floats(each) for key, each in distinct.items()}
+        return self.xp.stack([moved[id(vector)] for vector in vectors])
 
     def take(self, data: Array, rows: Array, out: Array = None) -> Array:
         out = data.new_empty(*rows.shape, *data.shape[1:]) if out is None else out
         self.xp.index_select(data, 0, rows.reshape(-1), out=out.view(rows.numel(), *data.shape[1:]))
         return out
 
-    def accumulates(self) -> bool:
-        return False
-
-    def matmul(self, a: Array, b: Array, out: Array) -> Array:
-        return out.copy_(a @ b)
-
-    product = matmul
-
 
 def check_device(device: str, here: bool = True) -> None:
     """Refuse a kind of device that the engine does not support and, if it is to run `here`, one that does not work."""
     if not re.fullmatch(r"(cpu|cuda)(:\d+)?", device):
-        raise InputError(f"cannot use the device '{device}': only cpu, cuda and cuda:N are supported")
+        raise DeviceError(f"cannot use the device '{device}': only cpu, cuda and cuda:N are supported")
     try:
         if here:
             _torch().zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use the device '{device}': {str(error).splitlines()[0]}") from None
-
-
-def has_room(device: str, size: int) -> bool:
-    """Whether this many bytes leave half of a GPU for the data and the training."""
-    return not device.startswith("cuda") or 2 * size <= _torch().cuda.get_device_properties(device).total_memory
+        raise DeviceError(f"cannot use the device '{device}': {str(error).splitlines()[0]}") from None

@@ -81,3 +81,8 @@ def positions(tasks: Sequence[Task], sizes: list[int]) -> tuple[Indices, Indices
         places[: steps if len(own) == 1 else len(own), lane, : own.shape[1]] = own
         filled[:, lane] = counts if len(counts) == 1 else np.resize(counts, steps)
     return places, filled
+
+
+def dropout_seed(task: Task) -> int:
+    """What torch's generator is seeded with when this job begins."""
+    return int(job_bits(task, "dropout").random_raw())

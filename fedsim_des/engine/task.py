@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.core.work import Computation
+from fedsim_des.core.work import Buffers, Computation
 from fedsim_des.problems.instance import Instance
 
 ENGINES = ("auto", "reference")
@@ -24,7 +21,7 @@ class Task:
     number: int
     """How many jobs the client has had before this one."""
     work: Computation
-    buffers: NDArray[np.float64] | None = None
+    buffers: Buffers = None
     """The model's buffers as sent, flattened."""
 
 

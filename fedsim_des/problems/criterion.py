@@ -1,4 +1,4 @@
-"""A loss in the one form that every path of the engine computes, and the accuracy that goes with it.
+"""A loss in the one form that every backend of the engine computes, and the accuracy that goes with it.
 
 Each sample has a value, and a mass that its labels alone decide. A batch's loss is the sum of its values over the sum
 of its masses. That is torch's mean under padding and class weights, and it lets batches be stacked and cut up.
@@ -21,6 +21,7 @@ from fedsim_des.problems.outputs import (
     cross_entropy,
     ends_in,
     of_rows,
+    parts_of,
     scores_in,
     squared_error,
     with_scores,
@@ -60,6 +61,8 @@ class Criterion:
     def __init__(self, task: Task) -> None:
         self.classifies = task == "classification"
         self._loss: Score = cross_entropy if self.classifies else squared_error
+        if task == "quadratic":  # Its model gives the losses.
+            self._loss = lambda outputs, _: outputs
         self._knows_padding = False
         self.met_padding = False
         """Masking takes time and changes nothing on other data, so it starts when `masses` has met some padding."""
@@ -81,6 +84,9 @@ class Criterion:
         if real.any():
             return self._loss(outputs, targets).reshape(1) * real
         return scores_in(outputs).flatten()[:0].sum().expand(samples)
+
+    def wrap(self, wrapper: Callable[[Score], Score]) -> None:
+        self._loss = wrapper(self._loss)
 
     def masses(self, y: NDArray) -> NDArray | None:
         """The mass of each row of a data set, or None if all are 1."""
@@ -108,19 +114,17 @@ class Criterion:
         guesses = scores[:, 0] > self.threshold if scores.shape[1] == 1 else scores.argmax(1)
         return ((guesses == labels) & is_real(labels, self.ignored)).reshape(len(targets), -1).sum(1)
 
-    def adopt(self, loss: Any, outputs: Any, targets: "Tensor", on_host: bool = True) -> None:
+    def adopt(self, loss: Any, outputs: Any, targets: "Tensor") -> None:
         """Learn the form of the loss, or of the default one, from a batch on which the model has run."""
         self.ignored = ignore_index(loss, outputs, targets) if loss else PADDING
         self.met_padding = self.classifies and not is_real(targets, self.ignored).all()
         if loss is None:  # Torch's cross-entropy knows padding; its binary form does not.
             self._knows_padding = outputs.numel() > targets.numel()
             return
-        from torch.utils._pytree import tree_leaves
-
         from fedsim_des.problems.torch_losses import adjusted, is_torchs
 
         loss = loss() if isinstance(loss, type) else loss
-        self.by_sample = all(getattr(part, "shape", ())[:1] == targets.shape[:1] for part in tree_leaves(outputs))
+        self.by_sample = all(getattr(part, "shape", ())[:1] == targets.shape[:1] for part in parts_of(outputs))
         # Torch's losses of values cannot take padding, so they are tried without it.
         given = targets.where(targets != PADDING, 0) if self.classifies else targets
         written, calls = _watch(loss, outputs, given)
@@ -129,7 +133,7 @@ class Criterion:
         check_broadcast(written, outputs, targets)
         as_written = partial(adjusted, loss, True)
         if written.numel() > 1:
-            self._take(loss if on_host and _runs(loss, outputs, given, written) else as_written, written, targets)
+            self._take(loss if _runs(loss, outputs, given, written) else as_written, written, targets)
             if is_torchs(loss) and calls:
                 self._loss = calls[0].unreduced()
         elif not self._take_apart(loss, calls, written, outputs, given):

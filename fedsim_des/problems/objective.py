@@ -135,14 +135,14 @@ class Objective(Options):
         """Whether training scores are those of all rows together, and not a mean of the clients' own."""
         return True
 
-    def criterion(self, instance: Instance, on_host: bool = True) -> Criterion:
+    def criterion(self, instance: Instance) -> Criterion:
         """The loss and the accuracy, for this model on such data."""
         criterion = Criterion(instance.task)
         if self.loss or isinstance(self.model, UserModel):
             import torch
 
             with seeded(0), torch.enable_grad():
-                criterion.adopt(self.loss, *self._trial(instance), on_host)
+                criterion.adopt(self.loss, *self._trial(instance))
         return criterion
 
     def ignored_label(self, instance: Instance) -> int:

@@ -1,6 +1,8 @@
 """Reading a model's outputs: where the classes lie, whether they are probabilities, and the default losses."""
 
+import copy
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fedsim_des.problems.instance import Instance
@@ -23,30 +25,44 @@ def by_position(outputs: "Tensor", targets: "Tensor", classes_second: bool = Fal
     return outputs.reshape(targets.numel(), -1)
 
 
+def map_outputs(function: Callable[..., Any], outputs: Any, *more: Any) -> Any:
+    """Apply it to each part of nested tuples, lists and dicts, with the same part of each of `more`."""
+    if isinstance(outputs, dict):
+        mapped = copy.copy(outputs)
+        for key, part in outputs.items():
+            mapped[key] = map_outputs(function, part, *(other[key] for other in more))
+        return mapped
+    if not isinstance(outputs, tuple | list):
+        return function(outputs, *more)
+    parts = [map_outputs(function, *alike) for alike in zip(outputs, *more, strict=True)]
+    return getattr(outputs, "_make", type(outputs))(parts)
+
+
+def parts_of(outputs: Any) -> list[Any]:
+    if not isinstance(outputs, dict | tuple | list):
+        return [outputs]
+    return [part for each in (outputs.values() if isinstance(outputs, dict) else outputs) for part in parts_of(each)]
+
+
 def scores_in(outputs: Any) -> "Tensor":
     """They come first if the model returns several things."""
-    from torch.utils._pytree import tree_leaves
-
-    return outputs if hasattr(outputs, "shape") else tree_leaves(outputs)[0]
+    return outputs if hasattr(outputs, "shape") else parts_of(outputs)[0]
 
 
 def with_scores(outputs: Any, scores: "Tensor") -> Any:
-    from torch.utils._pytree import tree_map
-
     own = scores_in(outputs)
-    return tree_map(lambda part: scores if part is own else part, outputs)
+    return map_outputs(lambda part: scores if part is own else part, outputs)
 
 
 def of_rows(outputs: Any, rows: Any, samples: int) -> Any:
     """Some samples' outputs, also where their positions are flattened into the first axis."""
-    from torch.utils._pytree import tree_map
 
     def select(part: Any) -> Any:
         if not getattr(part, "ndim", 0) or len(part) % samples:
             return part
         return part.unflatten(0, (samples, -1))[rows].flatten(0, 1)
 
-    return tree_map(select, outputs)
+    return map_outputs(select, outputs)
 
 
 def cross_entropy(outputs: "Tensor", targets: "Tensor") -> "Tensor":

@@ -7,8 +7,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedsim_des.core.work import Adam, Descend, Gradient, Loss, Result
-from fedsim_des.engine.autograd import dropout_seed
-from fedsim_des.engine.draws import minibatches
+from fedsim_des.engine.draws import dropout_seed, minibatches
 from fedsim_des.problems.instance import Instance, Split
 
 

@@ -75,47 +75,54 @@ class Focal(nn.Module):
 ce, w64 = F.cross_entropy, WEIGHT.double()
 bce, logit_bce = F.binary_cross_entropy, F.binary_cross_entropy_with_logits
 CASES = {
-    # The data and its padding, the model, the loss, what plain torch computes if not that loss, and the path.
-    "padded tags": ("tags", -100, tagger(4), None, flat(ce), "Mapped"),
-    "padded binary tags": ("binary tags", -100, tagger(1), None, binary(logit_bce), "Mapped"),
-    "unlabelled rows": ("classes", -100, "mlp", None, ce, "Fused"),
-    "unlabelled binary rows": ("binary", -100, "binary_logistic", None, binary(logit_bce), "Fused"),
-    "log-softmax": ("classes", -100, dense(4, nn.LogSoftmax(1)), None, F.nll_loss, "Mapped"),
-    "weight": ("classes", None, dense(4), nn.CrossEntropyLoss(WEIGHT), partial(ce, weight=w64), "Fused"),
+    # The data and its padding, the model, the loss, what plain torch computes if not that loss, and the backend.
+    "padded tags": ("tags", -100, tagger(4), None, flat(ce), "mapped"),
+    "padded binary tags": ("binary tags", -100, tagger(1), None, binary(logit_bce), "mapped"),
+    "unlabelled rows": ("classes", -100, "mlp", None, ce, "fused"),
+    "unlabelled binary rows": ("binary", -100, "binary_logistic", None, binary(logit_bce), "fused"),
+    "log-softmax": ("classes", -100, dense(4, nn.LogSoftmax(1)), None, F.nll_loss, "mapped"),
+    "weight": ("classes", None, dense(4), nn.CrossEntropyLoss(WEIGHT), partial(ce, weight=w64), "fused"),
     "smoothing": (
         *("tags", 0, tagger(4), nn.CrossEntropyLoss(WEIGHT, ignore_index=0, label_smoothing=0.2)),
-        *(flat(ce, weight=w64, ignore_index=0, label_smoothing=0.2), "Mapped"),
+        *(flat(ce, weight=w64, ignore_index=0, label_smoothing=0.2), "mapped"),
     ),
-    "ignored class": ("classes", 1, dense(4), nn.CrossEntropyLoss(ignore_index=1), None, "Fused"),
-    "ignored 255": ("classes", 255, dense(4), partial(ce, ignore_index=255), None, "Fused"),
-    "wrapped": ("tags", -1, tagger(4), flat(ce, ignore_index=-1, weight=w64), None, "Mapped"),
-    "unreduced": ("tags", -100, tagger(4), flat(ce, reduction="none"), flat(ce), "Mapped"),
-    "sum": ("tags", -100, tagger(4), nn.CrossEntropyLoss(reduction="sum"), flat(ce, reduction="sum"), "Mapped"),
-    "nll": ("classes", -100, dense(4, nn.LogSoftmax(1)), nn.NLLLoss(w64), None, "Mapped"),
-    "softmax": ("classes", None, dense(4, nn.Softmax(1)), lambda p, y: F.nll_loss(p.log(), y), None, "Mapped"),
-    "bce": ("binary", None, dense(1, nn.Sigmoid()), nn.BCELoss(), binary(bce), "Mapped"),
-    "padded bce": ("binary tags", -100, tagger(1, nn.Sigmoid()), nn.BCELoss(), binary(bce), "Mapped"),
+    "ignored class": ("classes", 1, dense(4), nn.CrossEntropyLoss(ignore_index=1), None, "fused"),
+    "ignored 255": ("classes", 255, dense(4), partial(ce, ignore_index=255), None, "fused"),
+    "wrapped": ("tags", -1, tagger(4), flat(ce, ignore_index=-1, weight=w64), None, "mapped"),
+    "unreduced": ("tags", -100, tagger(4), flat(ce, reduction="none"), flat(ce), "mapped"),
+    "sum": ("tags", -100, tagger(4), nn.CrossEntropyLoss(reduction="sum"), flat(ce, reduction="sum"), "mapped"),
+    "nll": ("classes", -100, dense(4, nn.LogSoftmax(1)), nn.NLLLoss(w64), None, "mapped"),
+    "softmax": ("classes", None, dense(4, nn.Softmax(1)), lambda p, y: F.nll_loss(p.log(), y), None, "mapped"),
+    "bce": ("binary", None, dense(1, nn.Sigmoid()), nn.BCELoss(), binary(bce), "mapped"),
+    "padded bce": ("binary tags", -100, tagger(1, nn.Sigmoid()), nn.BCELoss(), binary(bce), "mapped"),
     "wrapped bce": (
-        *("binary tags", -100, tagger(1), lambda z, y: logit_bce(z[..., 0], y.to(z)), binary(logit_bce), "Mapped"),
+        *("binary tags", -100, tagger(1), lambda z, y: logit_bce(z[..., 0], y.to(z)), binary(logit_bce), "mapped"),
     ),
-    "masked bce": ("binary", -100, dense(1), binary(logit_bce), None, "Fused"),
-    "by hand": ("binary", None, dense(1, nn.Sigmoid()), by_hand, lambda p, y: by_hand(p, y).mean(), "Mapped"),
+    "masked bce": ("binary", -100, dense(1), binary(logit_bce), None, "fused"),
+    "by hand": ("binary", None, dense(1, nn.Sigmoid()), by_hand, lambda p, y: by_hand(p, y).mean(), "mapped"),
     "pos_weight": (
         *("binary", -100, dense(1), nn.BCEWithLogitsLoss(pos_weight=WEIGHT[2:3])),
-        *(binary(logit_bce, pos_weight=w64[2:3]), "Fused"),
+        *(binary(logit_bce, pos_weight=w64[2:3]), "fused"),
     ),
-    "squared labels": ("binary", None, dense(1), nn.MSELoss(), binary(F.mse_loss), "Fused"),
-    "l1": ("values", None, dense(4), F.l1_loss, None, "Fused"),
-    "huber sum": ("values", None, dense(4), nn.HuberLoss("sum", 0.3), None, "Fused"),
-    "kl": ("values", None, dense(4, nn.LogSoftmax(1)), nn.KLDivLoss(reduction="batchmean"), None, "Looped"),
-    "soft labels": ("values", None, dense(4), nn.CrossEntropyLoss(w64), None, "Fused"),
-    "own reduction": ("classes", None, dense(4), Focal(), None, "Fused"),
-    "root": ("values", None, dense(4), lambda z, y: F.mse_loss(z, y).sqrt(), None, "Looped"),
-    "shifted": ("tags", -100, tagger(4), shifted, None, "Looped"),
-    "hand mask": ("tags", 0, tagger(4), lambda z, y: ce(z[y != 0], y[y != 0]), None, "Looped"),
-    "flattened": ("tags", -100, tagger(4, nn.Flatten(0, 1)), nn.CrossEntropyLoss(), flat(ce), "Mapped"),
-    "flattened, halved": ("tags", -100, tagger(4, nn.Flatten(0, 1)), lambda z, y: flat(ce)(z, y) / 2, None, "Looped"),
-    "masked": ("tags", -100, tagger(4), lambda z, y: ce(z[y >= 0], y[y >= 0]), None, "Looped"),
+    "squared labels": ("binary", None, dense(1), nn.MSELoss(), binary(F.mse_loss), "fused"),
+    "l1": ("values", None, dense(4), F.l1_loss, None, "fused"),
+    "huber sum": ("values", None, dense(4), nn.HuberLoss("sum", 0.3), None, "fused"),
+    "kl": ("values", None, dense(4, nn.LogSoftmax(1)), nn.KLDivLoss(reduction="batchmean"), None, "shortcuts"),
+    "soft labels": ("values", None, dense(4), nn.CrossEntropyLoss(w64), None, "fused"),
+    "own reduction": ("classes", None, dense(4), Focal(), None, "fused"),
+    "root": ("values", None, dense(4), lambda z, y: F.mse_loss(z, y).sqrt(), None, "shortcuts"),
+    "shifted": ("tags", -100, tagger(4), shifted, None, "shortcuts"),
+    "hand mask": ("tags", 0, tagger(4), lambda z, y: ce(z[y != 0], y[y != 0]), None, "shortcuts"),
+    "flattened": ("tags", -100, tagger(4, nn.Flatten(0, 1)), nn.CrossEntropyLoss(), flat(ce), "mapped"),
+    "flattened, halved": (
+        "tags",
+        -100,
+        tagger(4, nn.Flatten(0, 1)),
+        lambda z, y: flat(ce)(z, y) / 2,
+        None,
+        "shortcuts",
+    ),
+    "masked": ("tags", -100, tagger(4), lambda z, y: ce(z[y >= 0], y[y >= 0]), None, "shortcuts"),
 }
 
 
@@ -146,7 +153,7 @@ class Plain:
 @pytest.mark.parametrize(("device", "reference"), [("cpu", False), ("cpu", True), ("cpu:0", False)])
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_and_scores_are_torchs(name, device, reference):
-    kind, pad, model, loss, written, path = CASES[name]
+    kind, pad, model, loss, written, backend = CASES[name]
     problem = Problem(data=data(kind, pad), model=model, loss=loss, dtype="float64", test_clients="all")
     instance = problem.instance(len(SIZES), 0)
     problem.check(instance)
@@ -157,8 +164,8 @@ def test_gradients_and_scores_are_torchs(name, device, reference):
         Engine(problem, instance, device, reference=reference),
         Plain(problem, instance, written or loss, pad),
     )
-    assert type(engine.path).__name__ == ("Looped" if reference else path)
-    start = np.random.default_rng(1).normal(size=engine.path.size) / (20 if model == "mlp" else 1)
+    assert ("reference" if reference else backend) == next(iter(engine.backends))
+    start = np.random.default_rng(1).normal(size=engine.size) / (20 if model == "mlp" else 1)
     close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-8)
 
     clients = range(len(SIZES))
@@ -184,7 +191,7 @@ def test_gradients_and_scores_are_torchs(name, device, reference):
             threshold = 0.5 if name in ("bce", "padded bce", "by hand", "squared labels") else 0
             close(scores[f"{split}_accuracy"], plain.accuracy(threshold))
     for metric in by_row:
-        if "loss" in metric and ((path == "Looped" and name != "kl") or "sum" in name):
+        if "loss" in metric and ((backend == "shortcuts" and name != "kl") or "sum" in name):
             assert scores[metric] is None
         else:
             values, weights = scores[metric]

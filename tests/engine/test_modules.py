@@ -1,4 +1,4 @@
-"""Users' modules: each takes the expected path, and matches a plain PyTorch loop on it."""
+"""Users' modules: each takes the expected backend, and matches a plain PyTorch loop on it."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedsim_des.core.work import Descend, Gradient, Loss
-from fedsim_des.engine import blas
+from fedsim_des.engine.accelerators.fused import blas
 from fedsim_des.engine.engine import Engine
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.objective import Objective
@@ -98,38 +98,38 @@ def transformer():
 
 RELU, FLAT = (nn.ReLU,), (nn.Flatten,)
 MODULES = {
-    "linear": (lambda shape, outputs: nn.Linear(*shape, outputs), {}, "Fused"),
+    "linear": (lambda shape, outputs: nn.Linear(*shape, outputs), {}, "fused"),
     "activations": (
         chain((nn.Linear, 5, 4), (nn.Tanh,), RELU, (nn.Linear, 4, 4, False), (nn.Sigmoid,), (nn.Linear, 4, 3)),
         {},
-        "Fused",
+        "fused",
     ),
-    "regression": (chain((nn.Linear, 5, 4), RELU, (nn.Linear, 4, 3)), {"task": "regression"}, "Fused"),
-    "lenet5": ("lenet5", {"shape": (1, 12, 13)}, "Fused"),
-    "cnn": ({"kind": "cnn", "channels": [16, 3], "hidden": 5}, IMAGES, "Fused"),
-    "functional": (Classic, IMAGES, "Fused"),
+    "regression": (chain((nn.Linear, 5, 4), RELU, (nn.Linear, 4, 3)), {"task": "regression"}, "fused"),
+    "lenet5": ("lenet5", {"shape": (1, 12, 13)}, "convolutions"),
+    "cnn": ({"kind": "cnn", "channels": [16, 3], "hidden": 5}, IMAGES, "convolutions"),
+    "functional": (Classic, IMAGES, "convolutions"),
     "unpooled": (
         chain((nn.Conv2d, 2, 2, 4), RELU, (nn.Conv2d, 2, 1, 3, 1, (0, 1), 1, 1, False), FLAT, (nn.Linear, 56, 3)),
         IMAGES,
-        "Fused",
+        "convolutions",
     ),
     "strided": (
         chain((nn.Conv2d, 2, 3, 3, 2), (nn.GELU,), (nn.AvgPool2d, 2), FLAT, (nn.Linear, 18, 3)),
         IMAGES,
-        "Fused",
+        "convolutions",
     ),
-    "residual": (Residual, {}, "Mapped"),
-    "overwrites": (Overwrites, {}, "Mapped"),
-    "frozen": (frozen, {}, "Mapped"),
-    "repeated": (repeated, {}, "Mapped"),
-    "hooked": (hooked, {}, "Mapped"),
-    "embedding": (chain((nn.Embedding, 3, 4), (nn.LayerNorm, 4), (nn.Linear, 4, 3)), {"task": "sequence"}, "Mapped"),
-    "centred": (Centred, {}, "Looped"),
-    "branching": (Branching, {}, "Looped"),
-    "dropout": (DropsInTraining, {}, "Looped"),
-    "batchnorm": (chain((nn.Conv2d, 2, 2, 9), (nn.BatchNorm2d, 2), FLAT, (nn.Linear, 20, 3)), IMAGES, "Looped"),
-    "tied lstm": (Recurrent, {"task": "sequence"}, "Looped"),
-    "transformer": (transformer, {"task": "tokens"}, "Looped"),
+    "residual": (Residual, {}, "mapped"),
+    "overwrites": (Overwrites, {}, "mapped"),
+    "frozen": (frozen, {}, "mapped"),
+    "repeated": (repeated, {}, "mapped"),
+    "hooked": (hooked, {}, "mapped"),
+    "embedding": (chain((nn.Embedding, 3, 4), (nn.LayerNorm, 4), (nn.Linear, 4, 3)), {"task": "sequence"}, "mapped"),
+    "centred": (Centred, {}, "shortcuts"),
+    "branching": (Branching, {}, "shortcuts"),
+    "dropout": (DropsInTraining, {}, "shortcuts"),
+    "batchnorm": (chain((nn.Conv2d, 2, 2, 9), (nn.BatchNorm2d, 2), FLAT, (nn.Linear, 20, 3)), IMAGES, "channels_last"),
+    "tied lstm": (Recurrent, {"task": "sequence"}, "shortcuts"),
+    "transformer": (transformer, {"task": "tokens"}, "shortcuts"),
 }
 
 
@@ -160,14 +160,14 @@ def compare(kit, engine, instance, tolerance=1e-9):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_module_matches_a_plain_loop_and_loads_again(kit, name):
-    model, data, path = MODULES[name]
+    model, data, backend = MODULES[name]
     objective, instance = (
         Objective(model=model, dtype="float64", l2=0.01),
         kit.make_instance(**data, sizes=(9, 6, 0, 3, 1, 4, 5, 4)),
     )
     objective.check(instance)
     engine = Engine(objective, instance)
-    assert type(engine.path).__name__ == path
+    assert next(iter(engine.backends)).endswith(backend)
     result = compare(kit, engine, instance)
     layout = objective.layout(instance)
     buffers = sum(np.prod(shape, dtype=int) for shape in layout.buffers.values())
@@ -180,6 +180,14 @@ def test_module_matches_a_plain_loop_and_loads_again(kit, name):
     torch.testing.assert_close(module(x.clone()), trained(x))
 
 
+@pytest.mark.parametrize("name", ["lenet5", "frozen", "dropout", "batchnorm", "tied lstm"])
+def test_the_reference_matches_a_plain_loop(kit, name):
+    model, data, _ = MODULES[name]
+    instance = kit.make_instance(**data, sizes=(9, 1, 0))
+    compare(kit, engine := Engine(Objective(model=model, dtype="float64"), instance, reference=True), instance)
+    assert engine.used == {"reference"}
+
+
 @pytest.mark.parametrize("small_kernels", [True, False])
 @pytest.mark.parametrize("name", ["lenet5", "functional", "unpooled"])
 def test_both_kinds_of_convolution_match_with_ties_in_pooling(kit, monkeypatch, name, small_kernels):
@@ -188,7 +196,7 @@ def test_both_kinds_of_convolution_match_with_ties_in_pooling(kit, monkeypatch, 
     instance = kit.make_instance(**data, sizes=(9, 6, 0))
     instance.train.x[:, :, :8] = 0  # A blank background, as in MNIST.
     engine = Engine(Objective(model=model, dtype="float64"), instance)
-    assert type(engine.path.layers[0]).__name__ == ("Convolution" if small_kernels else "Convolutions")
+    assert list(engine.backends) == ["small_convolutions" if small_kernels else "grouped_convolutions"]
     compare(kit, engine, instance)
 
 
@@ -212,7 +220,7 @@ def test_wide_layers_match_with_few_steps_and_many(kit, monkeypatch, model, dtyp
     instances = [kit.make_instance((700,), 26, sizes=(37, 0, 5, 29), seed=seed, dtype=dtype) for seed in range(2)]
     objective, rng = Objective(model=model, dtype=dtype, l2=0.1), np.random.default_rng(0)
     engine = Engine(objective, instances[0])
-    start, shift, anchor = (rng.normal(size=(3, engine.path.size)) * 0.02).astype(dtype)
+    start, shift, anchor = (rng.normal(size=(3, engine.size)) * 0.02).astype(dtype)
     for steps, dual in [(0, False), (12, True)]:
         works = [
             Descend(start, steps + 1, 0.01, 24),
@@ -221,7 +229,7 @@ def test_wide_layers_match_with_few_steps_and_many(kit, monkeypatch, model, dtyp
             Descend(start, steps + 2, 0.01, 24, epochs=True, prox=0.5, anchor=anchor),
         ]
         tasks = [Task(instances[c % 2], 0, c, 0, work) for c in range(4) for work in works]
-        assert dtype == "float64" or engine._compiled.dual.pays(37, 24 * steps) == dual
+        assert dtype == "float64" or engine.backends["dual"].pays(37, 24 * steps) == dual
         for task, found in zip(tasks, engine.run(tasks), strict=True):
             assert found.x.dtype == dtype
             kit.assert_same(found, kit.plain_result(objective, task), tolerance)

@@ -16,7 +16,7 @@ from torch import nn
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Descend, Gradient
-from fedsim_des.engine.blocks import blocks
+from fedsim_des.engine.blockwise.blocks import blocks
 from fedsim_des.engine.draws import minibatches
 from fedsim_des.engine.engine import Engine
 from fedsim_des.engine.task import Task
@@ -59,7 +59,7 @@ def test_a_heavy_cohort_is_two_equal_blocks(kit):
     instance = kit.make_instance((1, 28, 28), sizes=[30] * 10, dtype="float32")
     engine = Engine(Objective(model="lenet5"), instance)
     tasks = [Task(instance, 0, client, 0, Descend(None, 50, 0.1, 24)) for client in range(10)]
-    assert [len(block.members) for block in blocks(engine.path, tasks)] == [5, 5]
+    assert [len(block.members) for block in blocks(*engine.backends.values(), tasks)] == [5, 5]
 
 
 @pytest.mark.filterwarnings("error")
@@ -163,7 +163,7 @@ def test_compiled_code_is_renewed_when_a_module_that_it_inlines_changes(tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "outer.py").write_text(
-        "import inner\nfrom fedsim_des.engine.caching import cached_jit\n"
+        "import inner\nfrom fedsim_des.engine.accelerators.compiled.caching import cached_jit\n"
         "def f(): return inner.VALUE\nf = cached_jit(f, [inner])"
     )
     found = []

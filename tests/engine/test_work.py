@@ -1,4 +1,4 @@
-"""Every kind of work, on every path, against a plain PyTorch loop."""
+"""Every kind of work, on every backend, against a plain PyTorch loop."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import torch
 from fedsim_des.core.work import SGD, Adam, Descend, Gradient, Loss
 from fedsim_des.engine.arrays import Tensors
 from fedsim_des.engine.engine import Engine
-from fedsim_des.engine.fused import Fused
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.objective import Objective
 
@@ -29,11 +28,11 @@ def make_engine(objective, instance, device):
     engine = Engine(
         objective, instance, {"cuda": "cuda", "tensors": "cpu:0"}.get(device, "cpu"), 1, device == "reference"
     )
+    ((name, backend),) = engine.backends.items()
     if device == "pieces":
-        engine.path.piece = 4
-    if device != "reference" and instance.task != "quadratic":
-        assert isinstance(engine.path, Fused)
-        assert isinstance(engine.path.arrays, Tensors) == (device in ("tensors", "cuda"))
+        backend.piece = 4
+    assert name == ("reference" if device == "reference" else "quadratic" if instance.task == "quadratic" else "fused")
+    assert isinstance(backend.arrays, Tensors) == (device in ("tensors", "cuda"))
     return engine
 
 
@@ -105,7 +104,7 @@ def test_evaluation_matches_a_plain_loop(kit, case, device):
         instances[0],
         kit.make_instance(*[instances[0].input_shape, instances[0].outputs, instances[0].task], sizes=(300, 5)),
     ]
-    points = [(instance, rng.normal(size=engine.path.size) * 0.3, None) for instance in instances + instances[-1:]]
+    points = [(instance, rng.normal(size=engine.size) * 0.3, None) for instance in instances + instances[-1:]]
     names = objective.metric_names(instances[0])
     for (instance, vector, _), found in zip(points, engine.evaluate(points, names), strict=True):
         loop = kit.PlainLoop(objective, instance, vector, None)

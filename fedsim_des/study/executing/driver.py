@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedsim_des.algorithms.algorithm import Algorithm
-from fedsim_des.core.options import own_components
-from fedsim_des.engine.arrays import has_room
+from fedsim_des.engine.arrays import DeviceError
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import Model
 from fedsim_des.federation.requests import Request, Score
@@ -36,12 +35,7 @@ class Driver:
         if setup.scenario.problem and instance and not setup.setting.timing_only:
             from fedsim_des.engine import engine as engines
 
-            held = len(seeds) * method.vectors_held(setup.setting) * setup.setting.layout.bytes
-            # Users' code is promised NumPy's own arrays.
-            resident = not own_components(method) and has_room(device, held)
-            self.engine = engines.Engine(
-                setup.scenario.problem, instance, device, threads, engine == "reference", resident=resident
-            )
+            self.engine = engines.Engine(setup.scenario.problem, instance, device, threads, engine == "reference")
         self.runs = [
             Run(setup, method, seed, *worlds[setup.instance_seed(seed)], self._initial(seed), self.rows)
             for seed in seeds
@@ -76,6 +70,8 @@ class Driver:
         items = [item for request in requests for item in request.items]
         try:
             answers = iter(self.engine.run(items) if metrics is None else self.engine.evaluate(items, metrics))
+        except DeviceError:
+            raise
         except Exception as error:
             # Asking again one by one finds whose fault it is, and lets the others go on.
             return [error] if len(requests) == 1 else [self._answer([each], metrics)[0] for each in requests]

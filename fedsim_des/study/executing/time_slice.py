@@ -61,6 +61,8 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
         advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
         return crashed(group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
     done = SliceResult(None, driver.progress, {}, {}, notes, time.perf_counter() - started, started - began)
+    if driver.engine:
+        done.notes, done.computed_by = notes + driver.engine.notes, sorted(driver.engine.used)
     if driver.finished:
         done.runs = [run.row for run in driver.runs if run.row]
         done.models = _final_models(driver)
@@ -82,7 +84,7 @@ def warm_up(plan: Plan) -> None:
     setup = plan.setups[0]
     if setup.scenario.problem and not setup.setting.timing_only:
         import_module("fedsim_des.engine.engine")
-        if not setup.scenario.problem.model.flat_input:
+        if plan.engine == "reference" or not setup.scenario.problem.model.flat_input:
             import_module("torch")
 
 

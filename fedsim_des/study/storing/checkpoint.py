@@ -15,7 +15,6 @@ import numpy as np
 import safetensors.numpy
 
 from fedsim_des.core.options import Options
-from fedsim_des.engine.resident import Resident
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
@@ -80,8 +79,6 @@ class _Writer:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             self.arrays[name := str(len(self.arrays))] = np.asarray(value, order="C")
             return "array" if isinstance(value, np.ndarray) else "scalar", name, ()
-        if kind is Resident:
-            return "resident", value.device, [np.asarray(value)]
         if isinstance(value, np.random.Generator) and isinstance(value.bit_generator, np.random.PCG64):
             return "generator", value.bit_generator.state, ()
         if kind is deque:
@@ -106,8 +103,6 @@ def _build(kind: str, detail: Any, items: list[Any], arrays: dict[str, np.ndarra
             return tuple.__new__(_find(detail), items)
         case "array" | "scalar":
             return arrays[detail].copy() if kind == "array" else arrays[detail][()]
-        case "resident":
-            return Resident(items[0], items[0].dtype, detail)
         case "deque":
             return deque(items, detail)
         case "generator":

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from fedsim_des.engine.accelerators.fused import blas
 from fedsim_des.engine.arrays import Array, Arrays
 
 Parts = Sequence[Array]
 
 
-class Unfusable(Exception):
-    """The model has a part for which there is no fused layer."""
-
-
-class Layer:
+class FusedLayer:
     """One stage of a fused network."""
 
     shapes: Sequence[tuple[int, ...]] = ()
@@ -24,6 +23,7 @@ class Layer:
     products = 0
     """The multiplications for one sample's output."""
     bias = False
+    uses_torch = False
     in_place = False
     """Whether `accumulate` handles its first parameter, which `gradient` then leaves out."""
 
@@ -45,38 +45,44 @@ class Layer:
         raise NotImplementedError
 
 
-class Linear(Layer):
+class Dense(FusedLayer):
     """`nn.Linear`. Its output lies in memory as (features, lanes, width), for long loops in the bias and loss."""
 
     def __init__(self, arrays: Arrays, inputs: int, units: int, bias: bool = True) -> None:
         super().__init__(arrays)
         self.shapes = [(units, inputs), (units, 1)][: 1 + bias]
         self.values, self.products, self.bias = units, units * inputs, bias
+        self.product: Any = blas.product if self.xp is np else _torch_product
+        self.matmul: Any = blas.matmul if self.xp is np else _torch_product
 
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         weight = parts[self.slot]
         memory = self.arrays.empty(self.values, len(weight), x.shape[2])
         out = memory.swapaxes(0, 1)
-        self.arrays.product(weight, x, out)
+        self.product(weight, x, out)
         if self.bias:
             memory += parts[self.slot + 1].swapaxes(0, 1)
         return out, x
 
     def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
         memory = self.arrays.empty(kept.shape[1], len(delta), kept.shape[2])
-        return self.arrays.product(parts[self.slot].mT, delta, memory.swapaxes(0, 1))
+        return self.product(parts[self.slot].mT, delta, memory.swapaxes(0, 1))
 
     def gradient(self, kept: Array, delta: Array, out: Parts) -> None:
         if not self.in_place:
-            self.arrays.matmul(delta, kept.mT, out[self.slot])
+            self.matmul(delta, kept.mT, out[self.slot])
         if self.bias:
-            self.arrays.matmul(delta, self.arrays.ones(delta.shape[2]), out[self.slot + 1])
+            self.matmul(delta, self.arrays.ones(delta.shape[2]), out[self.slot + 1])
 
     def accumulate(self, kept: Array, delta: Array, into: Parts, keep: Array) -> None:
-        self.arrays.accumulate(delta, kept.mT, into[self.slot], keep)
+        blas.accumulate(delta, kept.mT, into[self.slot], keep)
 
 
-class ReLU(Layer):
+def _torch_product(a: Array, b: Array, out: Array) -> Array:
+    return out.copy_(a @ b)
+
+
+class ReLU(FusedLayer):
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         passes = self.xp.asarray(x > 0, dtype=x.dtype)  # Quicker than NumPy's maximum against a scalar.
         x *= passes
@@ -87,7 +93,7 @@ class ReLU(Layer):
         return delta
 
 
-class Tanh(Layer):
+class Tanh(FusedLayer):
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         out = self.xp.tanh(x)
         return out, out
@@ -97,7 +103,7 @@ class Tanh(Layer):
         return delta
 
 
-class Sigmoid(Layer):
+class Sigmoid(FusedLayer):
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         out = 1 / (1 + self.xp.exp(-x))
         return out, out
@@ -105,3 +111,9 @@ class Sigmoid(Layer):
     def backward(self, parts: Parts, kept: Array, delta: Array) -> Array:
         delta *= kept * (1 - kept)
         return delta
+
+
+def is_halving(name: str, size: Any = 0, stride: Any = 2, padding: Any = 0, dilation: Any = 1, *flags: bool) -> bool:
+    """Whether a layer is plain 2x2 max pooling."""
+    settings = zip((size, stride, padding, dilation), (2, 2, 0, 1), strict=True)
+    return name == "MaxPool2d" and all(np.all(np.equal(*pair)) for pair in settings) and not any(flags)

@@ -10,36 +10,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.engine import blas
+from fedsim_des.engine.accelerators.fused import blas
+from fedsim_des.engine.accelerators.fused.dense import Fused
+from fedsim_des.engine.accelerators.fused.layers import FusedLayer, Parts, ReLU, is_halving
 from fedsim_des.engine.arrays import Arrays
-from fedsim_des.engine.layers import Layer, Parts, ReLU, Unfusable
+from fedsim_des.engine.backend import UnsuitedError
 from fedsim_des.problems import models
 
 
-def thin_layers(arrays: Arrays, chain: list[models.Layer], image: tuple[int, ...]) -> tuple[list[Layer], int]:
-    """Layers for plain convolutions, ReLU and 2x2 max pooling, and the number of features that they give."""
-    built: list[Layer] = []
-    for (name, *arguments), following in zip(chain, [*chain[1:], ("",)], strict=True):
-        if name == "Conv2d":
-            pooled = is_halving(*following)
-            built.append(layer := Convolution(arrays, image, 1 + pooled, *arguments[1:]))
-            image = layer.result
-        elif name == "ReLU":
-            built.append(ReLU(arrays))
-        elif not (is_halving(name, *arguments) and pooled):
-            raise Unfusable
-        else:
-            pooled = False
-    return [*built, Flatten(arrays)], int(np.prod(image))
+class SmallConvolutions(Fused):
+    """Plain convolutions, ReLU and 2x2 max pooling."""
+
+    def image_layers(self, chain: list[models.Layer], image: tuple[int, ...]) -> tuple[list[FusedLayer], int]:
+        if self.xp is not np or not blas.has_small_kernels():
+            raise UnsuitedError
+        built: list[FusedLayer] = []
+        for (name, *arguments), following in zip(chain, [*chain[1:], ("",)], strict=True):
+            if name == "Conv2d":
+                pooled = is_halving(*following)
+                built.append(layer := Convolution(self.arrays, image, 1 + pooled, *arguments[1:]))
+                image = layer.result
+            elif name == "ReLU":
+                built.append(ReLU(self.arrays))
+            elif not (is_halving(name, *arguments) and pooled):
+                raise UnsuitedError
+            else:
+                pooled = False
+        return [*built, Flatten(self.arrays)], int(np.prod(image))
 
 
-def is_halving(name: str, size: Any = 0, stride: Any = 2, padding: Any = 0, dilation: Any = 1, *flags: bool) -> bool:
-    """Whether a layer is plain 2x2 max pooling."""
-    settings = zip((size, stride, padding, dilation), (2, 2, 0, 1), strict=True)
-    return name == "MaxPool2d" and all(np.all(np.equal(*pair)) for pair in settings) and not any(flags)
-
-
-class Convolution(Layer):
+class Convolution(FusedLayer):
     """`nn.Conv2d` and, if `pool` is 2, the max pooling after it."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Convolution(Layer):
         super().__init__(arrays)
         channels, height, breadth = self.image = image
         if isinstance(padding, str) or np.max([np.max(stride), np.max(dilation)]) > 1 or channels >= 16:
-            raise Unfusable
+            raise UnsuitedError
         (tall, self.broad), (self.top, self.side) = (np.broadcast_to(pair, 2).tolist() for pair in (kernel, padding))
         rows, columns = (height + 2 * self.top - tall + 1) // pool, (breadth + 2 * self.side - self.broad + 1) // pool
         self.result, self.pool, self.bias = (filters, rows, columns), pool, bias
@@ -127,7 +127,7 @@ class Convolution(Layer):
         return (self.fold @ unrolled.reshape(lanes, breadth, channels, -1, width)).transpose(0, 2, 3, 1, 4)
 
 
-class Flatten(Layer):
+class Flatten(FusedLayer):
     def forward(self, parts: Parts, x: NDArray, learn: bool) -> tuple[NDArray, Any]:
         return x.reshape(len(x), -1, x.shape[-1]), x
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numba
 from numpy.typing import NDArray
 
-from fedsim_des.engine.simd import (
+from fedsim_des.engine.accelerators.compiled.simd import (
     GROUP,
     LANES,
     STRIP,

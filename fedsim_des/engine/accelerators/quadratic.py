@@ -1,18 +1,21 @@
-"""The path for `quadratic` data, where a row is a diagonal a and a centre b, and its loss is sum(a (w - b)^2) / 2."""
+"""`quadratic` data in closed form. A row is a diagonal a and a centre b, and its loss is sum(a (w - b)^2) / 2."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.core.work import Loss
-from fedsim_des.engine.arrays import Array, Arrays
-from fedsim_des.engine.path import Batch, Path, Stack
-from fedsim_des.engine.task import Task
-from fedsim_des.problems.criterion import Criterion
+from fedsim_des.core.work import Loss, Result, Vector
+from fedsim_des.engine.arrays import Array
+from fedsim_des.engine.backend import Context, Scored, Scores, Share, UnsuitedError
+from fedsim_des.engine.blockwise.evaluation import GRADIENT, OBJECTIVE, Evaluator
+from fedsim_des.engine.blockwise.primitives import Batch, Primitives, Stack
+from fedsim_des.engine.blockwise.runner import Blockwise
+from fedsim_des.engine.blockwise.splits import SplitReader
+from fedsim_des.engine.task import BY_ROW, Task
 from fedsim_des.problems.instance import Instance, Split
-from fedsim_des.problems.objective import Objective
 
 
 def merged(rows: NDArray, weights: NDArray) -> NDArray[np.float64]:
@@ -22,11 +25,12 @@ def merged(rows: NDArray, weights: NDArray) -> NDArray[np.float64]:
     return np.stack([diagonal, np.divide(weights @ (a * b), diagonal, np.zeros_like(diagonal), where=diagonal != 0)])
 
 
-class Quadratic(Path):
-    recordable = True
-
-    def __init__(self, objective: Objective, arrays: Arrays, criterion: Criterion, size: int) -> None:
-        super().__init__(objective, arrays, criterion)
+class ClosedForm(Blockwise):
+    def __init__(self, context: Context) -> None:
+        if context.instance.task != "quadratic":
+            raise UnsuitedError
+        super().__init__(context)
+        arrays, size = self.arrays, context.instance.input_shape[-1]
         self.size, self.uses_torch = size, arrays.xp is not np
         self._merged: WeakKeyDictionary[Instance, Instance] = WeakKeyDictionary()
         self.room = (2**20 if arrays.on_host else 2**30) // arrays.dtype.itemsize
@@ -35,14 +39,19 @@ class Quadratic(Path):
     def lanes(self, width: int) -> int:
         return max(1, self.room // ((2 * width + 4) * self.size))
 
-    def simplify(self, tasks: Sequence[Task]) -> Sequence[Task]:
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return QuadraticEvaluator(self)
+
+    def run(self, tasks: Sequence[Task], share: Share) -> list[Result | None]:
         """An exact gradient needs only one merged row for each client."""
-        return [
+        simpler = [
             task
             if isinstance(task.work, Loss) or task.work.batch_size or task.work.statistics - {"grad_norm"}
             else Task(self._merge(task.instance), task.seed, task.client, task.number, task.work)
             for task in tasks
         ]
+        return super().run(simpler, share)
 
     def _merge(self, instance: Instance) -> Instance:
         if (found := self._merged.get(instance)) is None:
@@ -70,3 +79,28 @@ class Quadratic(Path):
 
     def losses(self, outputs: Array, y: Array) -> Array:
         return outputs
+
+
+class QuadraticEvaluator(Evaluator):
+    """A weighted sum of quadratics is one quadratic, which is found once for each split."""
+
+    def __init__(self, backend: Primitives) -> None:
+        super().__init__(backend)
+        self._sums: WeakKeyDictionary[SplitReader, tuple[Vector, Vector, float]] = WeakKeyDictionary()
+
+    def score(
+        self, points: Sequence[Scored], readers: Sequence[SplitReader], wanted: set[str], share: Share
+    ) -> list[Scores]:
+        results = []
+        for (_, vector, _), reader in zip(points, readers, strict=True):
+            if reader not in self._sums:
+                rows = reader.split.x[reader.split.rows]
+                diagonal, centre = merged(rows, reader.shares)
+                least = (reader.shares @ (rows[:, 0] * (rows[:, 1] - centre) ** 2)).sum() / 2
+                self._sums[reader] = diagonal, centre, float(least)
+            diagonal, centre, least = self._sums[reader]
+            offset = np.asarray(vector) - centre
+            gradient = diagonal * offset
+            loss = least + float(gradient @ offset) / 2
+            results.append({GRADIENT: gradient, "loss": loss, OBJECTIVE: loss, f"loss{BY_ROW}": None})
+        return results

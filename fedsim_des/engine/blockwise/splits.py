@@ -6,19 +6,19 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.engine.path import Path
+from fedsim_des.engine.blockwise.primitives import Primitives
 from fedsim_des.problems.instance import Instance, Split
 
 
-class Sweep:
+class SplitReader:
     """A split, read as a run of consecutive rows where it nearly is one, which saves gathering them."""
 
-    def __init__(self, instance: Instance, name: str, path: Path) -> None:
+    def __init__(self, instance: Instance, name: str, backend: Primitives) -> None:
         self.split: Split = getattr(instance, name)
-        self.criterion, rows = path.criterion, self.split.rows
+        self.criterion, rows = backend.criterion, self.split.rows
         self.masses = self.criterion.masses(self.split.y)
         self.equal = name != "train"
-        self.pooled = self.equal or path.objective.pools_rows
+        self.pooled = self.equal or backend.objective.pools_rows
         self.offsets = np.array([0, len(rows)]) if self.equal else instance.offsets
         self.shares = np.full(len(rows), 1 / len(rows))
         if not self.equal:
@@ -79,8 +79,10 @@ class Sweep:
 class Mean:
     """A score that is a weighted sum of the rows' values. With `masses`, it is a mean of values over masses."""
 
-    def __init__(self, sweep: Sweep, factors: NDArray, masses: NDArray | None = None, equal: bool = False) -> None:
-        self.own, self.length, self.factors, self.masses = sweep.own, sweep.length, factors, masses
+    def __init__(
+        self, reader: SplitReader, factors: NDArray, masses: NDArray | None = None, equal: bool = False
+    ) -> None:
+        self.own, self.length, self.factors, self.masses = reader.own, reader.length, factors, masses
         self.counted = self.own if factors.all() else self.own[factors != 0]
         self.divisor = masses.sum(dtype=np.float64) if equal and masses is not None else None
 

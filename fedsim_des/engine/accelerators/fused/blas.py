@@ -5,13 +5,14 @@ takes as long as the arithmetic when one side is only a minibatch wide. So such 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
+
+from fedsim_des.engine.blockwise.primitives import Unstacked
 
 _SMALL = 100**3
 """OpenBLAS's limit on the multiplications of a small product."""
@@ -20,26 +21,8 @@ _SMALL_DOTS = 1200
 _NARROW = 64
 
 
-@dataclass(slots=True)
-class Apart:
-    """A stack of matrices that stay where they are. It can be the right factor of any product here."""
-
-    runs: list[tuple[slice, NDArray]]
-    """Lanes, and the matrix that they share."""
-
-    ndim = 3
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.runs[-1][0].stop, *self.runs[0][1].shape
-
-    @property
-    def mT(self) -> "Apart":
-        return Apart([(lanes, matrix.T) for lanes, matrix in self.runs])
-
-
 def matmul(a: NDArray, b: Any, out: NDArray) -> NDArray:
-    if type(b) is not Apart:
+    if type(b) is not Unstacked:
         return np.matmul(a, b, out)
     for lanes, matrix in b.runs:
         np.matmul(a[lanes], matrix, out[lanes])
@@ -65,7 +48,7 @@ def _tile(rows: int, inner: int, columns: int, dots: bool) -> int:
 
 def product(a: NDArray, b: Any, out: NDArray) -> NDArray:
     """`out[:] = a @ b`, for stacks of matrices."""
-    if type(b) is Apart:
+    if type(b) is Unstacked:
         return matmul(a, b, out)
     rows, columns, inner = out.shape[-2], out.shape[-1], a.shape[-1]
     if columns > _NARROW:
@@ -86,6 +69,11 @@ def gemm(dtype: np.dtype) -> Callable[..., Any]:
     from scipy.linalg.blas import get_blas_funcs
 
     return get_blas_funcs("gemm", dtype=dtype)
+
+
+def can_accumulate(dtype: np.dtype) -> bool:
+    """Whether a large matrix is best updated where it lies."""
+    return has_small_kernels() and bool(gemm(dtype))
 
 
 def accumulate(a: NDArray, b: NDArray, out: NDArray, keep: Any) -> None:

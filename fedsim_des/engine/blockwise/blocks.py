@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fedsim_des.core.work import Descend, Gradient, Loss, Work
+from fedsim_des.engine.blockwise.primitives import Primitives
 from fedsim_des.engine.draws import calls
-from fedsim_des.engine.path import Path
 from fedsim_des.engine.task import Task
 
 _INDICES = 2**22
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     width: int
 
 
-def blocks(path: Path, tasks: Sequence[Task]) -> Iterator[Block]:
+def blocks(backend: Primitives, tasks: Sequence[Task]) -> Iterator[Block]:
     """Jobs share a block if they take the same route and read about as many rows at a step."""
     groups: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
     for index, task in enumerate(tasks):
@@ -30,23 +30,22 @@ def blocks(path: Path, tasks: Sequence[Task]) -> Iterator[Block]:
         rows = offsets.item(task.client + 1) - offsets.item(task.client)
         # A client's jobs lie together, as seeds that share its rows can share one copy of them.
         groups[_route(work)].append((-min(work.batch_size or rows, rows), -calls(task), task.client, index))
-    for route, group in groups.items():
-        taking = path.alone() if route is Loss else path
+    for group in groups.values():
         group.sort()
         start = 0
         while start < len(group):
             width = max(1, -group[start][0])
-            narrowest = 0.75 * width - (0 if path.heavy(width) else _FREE_PADDING)
+            narrowest = 0.75 * width - (0 if backend.heavy(width) else _FREE_PADDING)
             end = next((i for i in range(start + 1, len(group)) if -group[i][0] < narrowest), len(group))
-            yield from _split(taking, sorted(entry[1:] for entry in group[start:end]), width)
+            yield from _split(backend, sorted(entry[1:] for entry in group[start:end]), width)
             start = end
 
 
-def _split(path: Path, jobs: list[tuple[int, ...]], width: int) -> Iterator[Block]:
-    """Equal blocks of a size that suits the path; an even number of them if they are worth a thread each."""
-    most = max(1, min(path.lanes(width), _INDICES // (width * max(1, -jobs[0][0]))))
-    count = -(-len(jobs) // most) if len(jobs) >= path.least_lanes else len(jobs)
-    if path.heavy(width):
+def _split(backend: Primitives, jobs: list[tuple[int, ...]], width: int) -> Iterator[Block]:
+    """Equal blocks of a size that suits the backend; an even number of them if they are worth a thread each."""
+    most = max(1, min(backend.lanes(width), _INDICES // (width * max(1, -jobs[0][0]))))
+    count = -(-len(jobs) // most) if len(jobs) >= backend.least_lanes else len(jobs)
+    if backend.heavy(width):
         count = min(count + count % 2, len(jobs))
     size, larger = divmod(len(jobs), count)
     for start, end in pairwise(part * size + min(part, larger) for part in range(count + 1)):

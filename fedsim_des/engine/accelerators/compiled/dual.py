@@ -8,13 +8,16 @@ where a and b follow from the rate alone, and it is enough to follow the moves M
 columns of Z, and changes Z as it would a weight whose inputs are rows of the Gram matrix X X'.
 """
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.work import Descend, Vector
-from fedsim_des.engine import blas
+from fedsim_des.engine.accelerators.compiled.descents import Compiled, kernel
+from fedsim_des.engine.accelerators.fused import blas
+from fedsim_des.engine.backend import Context, UnsuitedError
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.instance import Instance
 
@@ -24,13 +27,29 @@ _LOOK_UP, _CALLS = 100, 2**21
 """In multiplications that take as long: reading one output and noting its move, and a job's further calls."""
 
 
-class Dual:
-    """The way into that form and out of it, for a first layer of this shape."""
+class Dual(Compiled):
+    """The compiled kernel in that form, for the jobs on which it takes fewer multiplications."""
 
-    def __init__(self, inputs: int, units: int) -> None:
-        self.inputs, self.units = inputs, units
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if not self.pays(1, 2**40):
+            raise UnsuitedError
         self._grams: WeakKeyDictionary[Instance, dict[int, NDArray]] = WeakKeyDictionary()
         self._room = _GRAM_BYTES
+
+    def takes(self, task: Task) -> bool:
+        work, rows = task.work, len(task.instance.rows_of(task.client))
+        if type(work) is not Descend or "grad_norm" in work.statistics:
+            return False
+        return self.pays(rows, work.steps * min(work.batch_size or rows, rows)) and super().takes(task)
+
+    def move(self, task: Task, y: Vector, shift: Vector, x: NDArray, width: int, job: tuple) -> tuple[float, ...]:
+        own, gram = self.rows(task, x)
+        entered, moves = self.enter(y, own), np.zeros((len(own), self.units), np.float32)
+        narrow_shift = self.enter(shift, own) if len(shift) else shift
+        found = kernel().descend(*self.offsets(len(own), width).workspace(), entered, narrow_shift, gram, moves, *job)
+        self.leave(y, shift, entered, moves, own, task.work)
+        return found
 
     def pays(self, rows: int, read: int) -> bool:
         """By a count of multiplications for a job that reads so many samples, in which X X' serves two jobs."""
@@ -56,11 +75,9 @@ class Dual:
         others[:] = rest
         return entered
 
-    def leave(
-        self, y: Vector, shift: Vector, entered: Vector, moves: NDArray, own: NDArray, work: Descend, l2: float
-    ) -> None:
+    def leave(self, y: Vector, shift: Vector, entered: Vector, moves: NDArray, own: NDArray, work: Any) -> None:
         """Move `y` from the start of a descent to its end."""
-        (weight, rest), keep = self._split(y, self.inputs), np.float64(1 - work.lr * (l2 + work.prox))
+        (weight, rest), keep = self._split(y, self.inputs), np.float64(1 - work.lr * (self.l2 + work.prox))
         if keep != 1:
             weight *= np.float32(keep**work.steps)
         if len(shift):

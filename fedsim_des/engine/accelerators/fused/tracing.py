@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from fedsim_des.engine.layers import Unfusable
+from fedsim_des.engine.backend import UnsuitedError
 from fedsim_des.problems.models import Layer, trainable
 
 _ARGUMENTS = {
@@ -33,19 +33,19 @@ _RESHAPES = (torch.flatten, torch.reshape, "flatten", "view", "reshape")
 
 
 def chain_of(module: nn.Module, x: Tensor) -> list[Layer]:
-    """The layers that a batch `x` passes through. Raises `Unfusable` unless they are all that the module does."""
+    """The layers that a batch `x` passes through. Raises `UnsuitedError` unless they are all that the module does."""
     hooked = any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in module.modules())
     if hooked or any(True for _ in module.buffers()):
-        raise Unfusable
+        raise UnsuitedError
     root = nn.Sequential(module)
     try:
         graph, in_evaluation = (fx.symbolic_trace(root.train(mode)) for mode in (True, False))
         steps = list(_steps(graph, x))
     except Exception as error:  # Tracing fails in any way on code that looks at its data.
-        raise Unfusable from error
+        raise UnsuitedError from error
     used = [id(parameter) for step in steps for parameter in step.parameters()]
     if graph.code != in_evaluation.code or used != list(map(id, trainable(module).values())):
-        raise Unfusable
+        raise UnsuitedError
     return [_describe(step) for step in steps if type(step) is not nn.Identity]
 
 
@@ -57,7 +57,7 @@ def _steps(graph: fx.GraphModule, x: Tensor) -> Iterator[nn.Module]:
     last, *nodes = (node for node in graph.graph.nodes if isinstance(values[node], Tensor))
     for node in nodes:
         if node.args[:1] != (last,):
-            raise Unfusable
+            raise UnsuitedError
         if node.op == "call_module":
             yield graph.get_submodule(node.target)
         elif node.target in _RESHAPES and values[node].shape == values[last].flatten(1).shape:
@@ -65,7 +65,7 @@ def _steps(graph: fx.GraphModule, x: Tensor) -> Iterator[nn.Module]:
         elif node.op != "output":
             (kind,) = (kind for kind, functions in _FUNCTIONS.items() if node.target in functions)
             if len(node.all_input_nodes) > 1 or len(node.args) > 5:
-                raise Unfusable
+                raise UnsuitedError
             yield kind(*node.args[1:], **node.kwargs)
         last = node
 
@@ -75,6 +75,6 @@ def _describe(step: Any) -> Layer:
         return ("Flatten",)
     plain_convolution = type(step) is not nn.Conv2d or (step.groups, step.padding_mode) == (1, "zeros")
     if type(step) not in _ARGUMENTS or not plain_convolution:
-        raise Unfusable
+        raise UnsuitedError
     names = _ARGUMENTS[type(step)].split()
     return type(step).__name__, *(step.bias is not None if name == "bias" else getattr(step, name) for name in names)

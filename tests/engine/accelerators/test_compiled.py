@@ -42,12 +42,14 @@ MODELS = [
 @pytest.mark.parametrize("dual", [False, True])
 @pytest.mark.parametrize(("model", "data"), MODELS)
 def test_descents_match_a_plain_loop(kit, monkeypatch, model, data, dual):
-    monkeypatch.setattr("fedsim_des.engine.dual.Dual.pays", lambda _, rows, read: dual and rows > 0)
+    monkeypatch.setattr(
+        "fedsim_des.engine.accelerators.compiled.dual.Dual.pays", lambda _, rows, read: dual and rows > 0
+    )
     exact, single = (Objective(model=model, l2=0.01, dtype=dtype) for dtype in ("float64", "float32"))
     instances = [kit.make_instance(**data, sizes=(30, 7, 1, 0, 65), dtype=dtype) for dtype in ("float64", "float32")]
     instances[1].train.x.flags.writeable = False
     engine = Engine(single, instances[1])
-    start, shift, anchor = np.random.default_rng(3).normal(size=(3, engine.path.size)) * 0.1
+    start, shift, anchor = np.random.default_rng(3).normal(size=(3, engine.size)) * 0.1
     works = [
         Descend(start, 4, 0.05, 8),
         Descend(start, 0, 0.05, 8, statistics=ALL),
@@ -57,9 +59,10 @@ def test_descents_match_a_plain_loop(kit, monkeypatch, model, data, dual):
         Descend(start, 3, 0.02, 8, prox=0.3, shift=shift, recentre=anchor, damping=0.7, statistics=ALL),
     ]
     tasks = [Task(instances[1], 0, client, number, work) for client in range(5) for number, work in enumerate(works)]
-    assert all(map(engine._compiled.takes, tasks))
+    assert all(map(engine.backends["compiled"].takes, tasks))
     for task, found in zip(tasks, engine.run(tasks), strict=True):
         kit.assert_same(found, kit.plain_result(exact, replace(task, instance=instances[0])), tolerance=5e-6)
+    assert ("dual" in engine.used) == dual
 
 
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the run that it starts")
@@ -74,7 +77,7 @@ def test_the_narrowest_registers_give_the_same(tmp_path):
 def test_saturated_outputs_keep_their_loss(kit, model, outputs):
     instances = [kit.make_instance((18,), outputs, dtype=dtype) for dtype in ("float64", "float32")]
     engine = Engine(Objective(model=model), instances[1])
-    work = Descend(np.random.default_rng(0).normal(size=engine.path.size) * 40, 3, 0.1, 8, statistics=ALL)
+    work = Descend(np.random.default_rng(0).normal(size=engine.size) * 40, 3, 0.1, 8, statistics=ALL)
     expected = kit.plain_result(Objective(model=model, dtype="float64"), Task(instances[0], 0, 0, 0, work))
     assert expected.loss > 30
     kit.assert_same(engine.run([Task(instances[1], 0, 0, 0, work)])[0], expected, tolerance=5e-6)
@@ -98,8 +101,8 @@ def test_data_in_column_order_gives_the_same(kit):
     kit.assert_same(*engine.run([Task(each, 0, 0, 0, work) for each in (instance, by_column)]), tolerance=1e-6)
 
 
-def test_random_shapes_match_the_array_path_and_write_only_their_own_memory(kit, monkeypatch):
-    from fedsim_des.engine.loop import Offsets
+def test_random_shapes_match_the_reference_and_write_only_their_own_memory(kit, monkeypatch):
+    from fedsim_des.engine.accelerators.compiled.kernel import Offsets
 
     def fenced(layout, workspace=Offsets.workspace):
         layers, places, memory, numbers = workspace(layout)
@@ -108,12 +111,14 @@ def test_random_shapes_match_the_array_path_and_write_only_their_own_memory(kit,
 
     rng, fences = np.random.default_rng(0), []
     monkeypatch.setattr(Offsets, "workspace", fenced)
-    monkeypatch.setattr("fedsim_des.engine.dual.Dual.pays", lambda *_: rng.random() < 0.5)
+    monkeypatch.setattr("fedsim_des.engine.accelerators.compiled.dual.Dual.pays", lambda _, rows, read: rows % 2)
     for _ in range(40):
         inputs, outputs, rows, batch, *hidden = rng.integers(2, 70, rng.integers(4, 7)).tolist()
         instance = kit.make_instance((inputs,), outputs, sizes=[rows], dtype="float32")
         engine = Engine(Objective(model=mlp(*hidden) if hidden else "logistic"), instance)
         work = Descend(engine.initial(0)[0], 4, 0.05, batch, epochs=True, prox=0.1, statistics=LOSSES)
         tasks = [Task(instance, 0, 0, 0, work)]
-        kit.assert_same(engine.run(tasks)[0], engine._in_blocks(tasks)[0], tolerance=1e-5)
+        kit.assert_same(
+            engine.run(tasks)[0], Engine(engine.objective, instance, reference=True).run(tasks)[0], tolerance=1e-5
+        )
         assert np.isnan(fences[-1]).sum() == 2 * 67

@@ -1,4 +1,4 @@
-"""Gathering the rows that a block of jobs reads."""
+"""Gathering the minibatches that a block of jobs reads. `draws` says which rows they are."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.engine.arrays import Array, Arrays
-from fedsim_des.engine.blas import Apart
+from fedsim_des.engine.blockwise.primitives import Batch, Primitives, Unstacked
 from fedsim_des.engine.draws import Indices, calls, positions
-from fedsim_des.engine.path import Batch, Path
 from fedsim_des.engine.task import Task
 
 _PHASE = 64
@@ -25,19 +24,18 @@ class Phase(NamedTuple):
     """A run of steps in which the same lanes work."""
 
     lanes: int
-    length: int
     real: Array
     """(steps or 1, lanes, width): each row's mass in the mean loss, which is zero for padding."""
     steps: Iterator[Any]
     """The batches of each step: one, or its pieces."""
 
 
-def batches_for(path: Path, tasks: Sequence[Task]) -> "Batches":
+def batches_for(backend: Primitives, tasks: Sequence[Task]) -> "Batches":
     """The data of a block of jobs, which come longest first."""
     rows = [task.instance.rows_of(task.client) for task in tasks]
     sizes = [len(own) for own in rows]
     whole = all((task.work.batch_size or size) >= size for task, size in zip(tasks, sizes, strict=True))
-    return (_Held if whole and max(sizes) <= path.piece else _Drawn)(path, tasks, rows, sizes)
+    return (_Held if whole and max(sizes) <= backend.piece else _Drawn)(backend, tasks, rows, sizes)
 
 
 class Batches:
@@ -50,8 +48,8 @@ class Batches:
     masses: NDArray | None = None
     """(steps or 1, lanes, width), unless all are 1. See `Criterion`."""
 
-    def __init__(self, path: Path, tasks: Sequence[Task]) -> None:
-        self.path, self.arrays = path, path.arrays
+    def __init__(self, backend: Primitives, tasks: Sequence[Task]) -> None:
+        self.backend, self.arrays = backend, backend.arrays
         self.calls = [calls(task) for task in tasks]
 
     def phases(self, scale: NDArray | float = 1.0) -> Iterator[Phase]:
@@ -62,9 +60,9 @@ class Batches:
             counted = real * self.masses
             divisor = counted.sum(2)
             divisor[divisor == 0] = np.inf  # A batch that is all padding has no gradient.
-            if not self.path.objective.loss:  # The fused heads leave the masking to the weights.
+            if not self.backend.objective.loss:  # The fused heads leave the masking to the weights.
                 real = counted > 0
-        if self.path.criterion.adds_samples:
+        if self.backend.criterion.adds_samples:
             divisor = np.ones_like(divisor)
         weights = self.arrays.floats(real * (scale / divisor)[:, :, None])
         real = self.arrays.put(counted)
@@ -73,12 +71,12 @@ class Batches:
                 last = min(self.calls[lanes - 1], first + _PHASE)
                 span = slice(first, last) if len(real) > 1 else slice(1)
                 steps = self._steps(first, last, weights[span, :lanes], self.filled[span, 0])
-                yield Phase(lanes, last - first, real[span, :lanes], steps)
+                yield Phase(lanes, real[span, :lanes], steps)
                 first = last
 
     def _weigh(self, tasks: Sequence[Task], rows: Callable[[int], Indices]) -> None:
         """Look up the masses, given each lane's rows as (steps or 1, width)."""
-        masses = [self.path.criterion.masses(task.instance.train.y) for task in tasks]
+        masses = [self.backend.criterion.masses(task.instance.train.y) for task in tasks]
         if any(own is not None for own in masses):
             lanes = [np.ones(rows(lane).shape) if own is None else own[rows(lane)] for lane, own in enumerate(masses)]
             self.masses = np.stack(lanes, 1)
@@ -94,17 +92,17 @@ class Batches:
 class _Held(Batches):
     """Every step reads all of each client's rows, so they are gathered once."""
 
-    def __init__(self, path: Path, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
-        super().__init__(path, tasks)
+    def __init__(self, backend: Primitives, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
+        super().__init__(backend, tasks)
         self.width, self.filled = max(1, *sizes), np.array([sizes])
         splits = [task.instance.train for task in tasks]
         lanes = [(split.x, own) for split, own in zip(splits, rows, strict=True)]
         # Seeds often ask the same of one client: then one copy of its rows serves them all.
         keys = [(id(x), own.tobytes()) for x, own in lanes]
         starts = [lane for lane, key in enumerate(keys) if not lane or key != keys[lane - 1]]
-        if path.reads_apart and self.width * splits[0].x[0].size >= _LARGE:
+        if backend.reads_unstacked and self.width * splits[0].x[0].size >= _LARGE:
             runs = map(slice, starts, [*starts[1:], len(lanes)])
-            self.x = Apart([(run, self._lane(*lanes[run.start]).reshape(self.width, -1)) for run in runs])
+            self.x = Unstacked([(run, self._lane(*lanes[run.start]).reshape(self.width, -1)) for run in runs])
         else:
             self.x = self._stack(lanes) if len(starts) > 1 else self._lane(*lanes[0])[None]
         self.y = self._stack([(split.y, own) for split, own in zip(splits, rows, strict=True)])
@@ -113,7 +111,7 @@ class _Held(Batches):
     def _lane(self, source: NDArray, rows: Indices) -> Array:
         """Consecutive rows are read where they lie, with the next ones as padding."""
         if len(rows) and rows[0] + self.width <= len(source) and (rows - rows[0] == _count(len(rows))).all():
-            return self.arrays.resident(source)[rows[0] : rows[0] + self.width]
+            return self.arrays.data_set(source)[rows[0] : rows[0] + self.width]
         return self._stack([(source, rows)])[0]
 
     def _stack(self, lanes: list[tuple[NDArray, Indices]]) -> Array:
@@ -128,8 +126,12 @@ class _Held(Batches):
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         lanes = weights.shape[1]
-        x = Apart([run for run in self.x.runs if run[0].start < lanes]) if type(self.x) is Apart else self.x[:lanes]
-        batch = Batch(x, self.path.encode(self.y[None, :lanes])[0], weights[0], filled.item())
+        x = (
+            Unstacked([run for run in self.x.runs if run[0].start < lanes])
+            if type(self.x) is Unstacked
+            else self.x[:lanes]
+        )
+        batch = Batch(x, self.backend.encode(self.y[None, :lanes])[0], weights[0], filled.item())
         return repeat([batch], last - first)
 
     def plain(self) -> Iterator[tuple[Array, Array]]:
@@ -139,8 +141,8 @@ class _Held(Batches):
 class _Drawn(Batches):
     """Rows are gathered step by step, and in pieces if there are very many."""
 
-    def __init__(self, path: Path, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
-        super().__init__(path, tasks)
+    def __init__(self, backend: Primitives, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:
+        super().__init__(backend, tasks)
         places, self.filled = positions(tasks, sizes)
         self.width = places.shape[2]
         # An empty client reads some row as padding.
@@ -157,7 +159,7 @@ class _Drawn(Batches):
         places = _end_to_end(places, rows)
         if all(split.x is splits[0].x and split.y is splits[0].y for split in splits):
             places = np.concatenate(rows).take(places, mode="clip")
-            return arrays.resident(splits[0].x), arrays.resident(splits[0].y), arrays.put(places)
+            return arrays.data_set(splits[0].x), arrays.data_set(splits[0].y), arrays.put(places)
         x = _pool(arrays, [(split.x, own) for split, own in zip(splits, rows, strict=True)])
         y = _pool(arrays, [(split.y, own) for split, own in zip(splits, rows, strict=True)])
         return x, y, arrays.put(places)
@@ -166,33 +168,35 @@ class _Drawn(Batches):
         take, x, lanes = self.arrays.take, self.x, weights.shape[1]
         rows = self.rows[first:last, :lanes] if len(self.rows) > 1 else self.rows[:, :lanes]
         y = take(self.y, rows)
-        if self.width > self.path.piece:
+        if self.width > self.backend.piece:
             steps = zip(range(first, last), cycle(rows), cycle(y), cycle(weights), cycle(filled.tolist()))
             return (self._pieces(*step) for _, *step in steps)
         into = self.arrays.aligned(lanes, self.width, *x.shape[1:], like=x)
-        steps = zip(range(first, last), cycle(rows), cycle(self.path.encode(y)), cycle(weights), cycle(filled.tolist()))
+        steps = zip(
+            range(first, last), cycle(rows), cycle(self.backend.encode(y)), cycle(weights), cycle(filled.tolist())
+        )
         return ([Batch(take(x, own, into), y, weight, size)] for _, own, y, weight, size in steps)
 
     def _pieces(self, rows: Array, y: Array, weights: Array, filled: int) -> Iterator[Batch]:
-        for start in range(0, self.width, self.path.piece):
-            part = slice(start, start + self.path.piece)
-            x, targets = self.arrays.take(self.x, rows[:, part]), self.path.encode(y[None, :, part])[0]
+        for start in range(0, self.width, self.backend.piece):
+            part = slice(start, start + self.backend.piece)
+            x, targets = self.arrays.take(self.x, rows[:, part]), self.backend.encode(y[None, :, part])[0]
             yield Batch(x, targets, weights[:, part], min(max(filled - start, 0), x.shape[1]))
 
     def plain(self) -> Iterator[tuple[Array, Array]]:
-        for start in range(0, self.width, self.path.piece):
-            rows = self.rows[0, :, start : start + self.path.piece]
+        for start in range(0, self.width, self.backend.piece):
+            rows = self.rows[0, :, start : start + self.backend.piece]
             yield self.arrays.take(self.x, rows), self.arrays.take(self.y, rows)
 
 
 def _pool(arrays: Arrays, lanes: list[tuple[NDArray, Indices]]) -> Array:
     """Each lane's rows of its own data set, end to end. Neighbours that share a data set are gathered in one call."""
-    like, start = arrays.resident(lanes[0][0]), 0
+    like, start = arrays.data_set(lanes[0][0]), 0
     pool = arrays.aligned(sum(len(rows) for _, rows in lanes), *like.shape[1:], like=like)
     for _, alike in groupby(lanes, lambda lane: id(lane[0])):
         sources, rows = zip(*alike, strict=True)
         joined = np.concatenate(rows)
-        arrays.take(arrays.resident(sources[0]), arrays.put(joined), pool[start : start + len(joined)])
+        arrays.take(arrays.data_set(sources[0]), arrays.put(joined), pool[start : start + len(joined)])
         start += len(joined)
     return pool
 

@@ -1,4 +1,4 @@
-"""The three kinds of work, for a block of jobs on any path, and the descent rule that all paths share."""
+"""The three kinds of work, for a block of jobs on any backend, and the descent rule that all backends share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,76 +6,72 @@ from typing import Any
 import numpy as np
 
 from fedsim_des.core.work import SGD, Adam, Descend, LocalOptimizer, Result, Statistic, Vector
-from fedsim_des.engine import graphs
 from fedsim_des.engine.arrays import Array
-from fedsim_des.engine.batches import batches_for
-from fedsim_des.engine.path import Batch, Path, Stack
+from fedsim_des.engine.backend import Backend
+from fedsim_des.engine.blockwise.batches import batches_for
+from fedsim_des.engine.blockwise.primitives import Batch, Primitives, Stack
 from fedsim_des.engine.task import Task
 
 _PLAIN = (None, SGD.model_validate({}))
 
 
-def losses(path: Path, tasks: Sequence[Task]) -> list[Result]:
+def losses(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
     works: list[Any] = [task.work for task in tasks]
-    batches, point = batches_for(path, tasks), path.bind(path.arrays.stack([work.point for work in works]))
-    path.begin(tasks)
-    tally = _Tally(path, len(tasks), frozenset({"loss"}))
-    tally.pending += [path.losses(path.outputs(point, x), y) for x, y in batches.plain()]
+    batches, point = batches_for(backend, tasks), backend.bind(backend.arrays.stack([work.point for work in works]))
+    backend.begin(tasks)
+    tally = _Tally(backend, len(tasks), frozenset({"loss"}))
+    tally.pending += [backend.losses(backend.outputs(point, x), y) for x, y in batches.plain()]
     tally.settle(next(batches.phases()).real)
     return tally.report([Result() for _ in tasks], batches.calls)
 
 
-def gradients(path: Path, tasks: Sequence[Task]) -> list[Result]:
+def gradients(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
     works: list[Any] = [task.work for task in tasks]
-    batches, tally = batches_for(path, tasks), _Tally(path, len(tasks), works[0].statistics)
+    batches, tally = batches_for(backend, tasks), _Tally(backend, len(tasks), works[0].statistics)
     found: list[list[Vector]] = []
     pieces = buffers = None
     for points in zip(*(work.points for work in works), strict=True):
         if not isinstance(pieces, list):  # Rows that fit in one piece are gathered once for all points.
-            _, _, real, (pieces,) = next(batches.phases())
-        path.begin(tasks)
-        gradient = path.bind(path.arrays.aligned(len(tasks), path.size))
-        _gradient(path, path.bind(path.arrays.stack(points)), pieces, gradient, None if found else tally)
+            _, real, (pieces,) = next(batches.phases())
+        backend.begin(tasks)
+        gradient = backend.bind(backend.arrays.aligned(len(tasks), backend.size))
+        _gradient(backend, backend.bind(backend.arrays.stack(points)), pieces, gradient, None if found else tally)
         tally.settle(real)
-        buffers = buffers if found else path.buffers()
-        found.append(path.arrays.vectors(gradient.flat))
+        buffers = buffers if found else backend.buffers()
+        found.append(backend.arrays.vectors(gradient.flat))
     results = [Result(gradients=tuple(each[lane] for each in found), buffers=buffers) for lane in range(len(tasks))]
     return tally.report(results, batches.calls)
 
 
-def descents(path: Path, tasks: Sequence[Task]) -> list[Result]:
+def descents(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
     """The jobs come longest first, and agree in optimizer, `best` and statistics. `recentre` is already in `shift`."""
     works: list[Any] = [task.work for task in tasks]
-    batches, tally = batches_for(path, tasks), _Tally(path, len(tasks), works[0].statistics)
-    descent = _Descent(path, works, tally, whole=batches.width <= path.piece)
+    batches, tally = batches_for(backend, tasks), _Tally(backend, len(tasks), works[0].statistics)
+    descent = _Descent(backend, works, tally, whole=batches.width <= backend.piece)
     ends = descent.y.flat if descent.best is None else descent.best
-    path.begin(tasks)
-    recorder = graphs.recorder(path.arrays.device) if descent.recordable else None
+    backend.begin(tasks)
     for phase in batches.phases(np.array([-work.lr for work in works]) if descent.folded else 1.0):
         descent.narrow(phase.lanes)
-        if recorder and phase.length >= graphs.LEAST_STEPS:
-            recorder.run(descent.step, phase.steps, (tally.pending, tally.norms))
-        else:
-            for pieces in phase.steps:
-                descent.step(pieces)
+        for pieces in phase.steps:
+            descent.step(pieces)
         tally.settle(phase.real)
-    return tally.report([Result(x, buffers=path.buffers()) for x in path.arrays.vectors(ends)], batches.calls)
+    return tally.report([Result(x, buffers=backend.buffers()) for x in backend.arrays.vectors(ends)], batches.calls)
 
 
-def is_affine(path: Path, work: Descend) -> bool:
+def is_affine(backend: Backend, work: Descend) -> bool:
     """Whether each iterate is a fixed combination of the last one, the data's gradient, the shift and the anchor."""
-    return work.optimizer in _PLAIN and not (work.best or path.objective.penalty)
+    return work.optimizer in _PLAIN and not (work.best or backend.objective.penalty)
 
 
-def _gradient(path: Path, at: Stack, pieces: Iterable[Batch], into: Stack, tally: "_Tally | None") -> None:
-    path.regulariser_gradient(at.flat, into.flat)
+def _gradient(backend: Primitives, at: Stack, pieces: Iterable[Batch], into: Stack, tally: "_Tally | None") -> None:
+    backend.regulariser_gradient(at.flat, into.flat)
     for batch in pieces:
         if tally and tally.wants_losses:
-            tally.pending.append(path.add_gradient(at, batch, into, losses=True))
+            tally.pending.append(backend.add_gradient(at, batch, into, losses=True))
         else:
-            path.add_gradient(at, batch, into)
+            backend.add_gradient(at, batch, into)
     if tally and tally.wants_norms:
-        tally.norms.append(path.squared_norms(into.flat))
+        tally.norms.append(backend.squared_norms(into.flat))
 
 
 class _Descent:
@@ -90,32 +86,30 @@ class _Descent:
     velocity: Array
     variance: Array
 
-    def __init__(self, path: Path, works: Sequence[Descend], tally: "_Tally", whole: bool) -> None:
-        arrays, first = path.arrays, works[0]
-        self.path, self.tally, self.count = path, tally, 0
+    def __init__(self, backend: Primitives, works: Sequence[Descend], tally: "_Tally", whole: bool) -> None:
+        arrays, first = backend.arrays, works[0]
+        self.backend, self.tally, self.count = backend, tally, 0
         self.optimizer: LocalOptimizer | None = first.optimizer
-        self.y = path.bind(arrays.stack([work.start for work in works]))
+        self.y = backend.bind(arrays.stack([work.start for work in works]))
         self.lr = arrays.column([work.lr for work in works])
         if any(work.shift is not None for work in works):
-            none = np.zeros(path.size)
+            none = np.zeros(backend.size)
             self.shift = arrays.stack([none if work.shift is None else work.shift for work in works])
         if any(work.prox for work in works):
             self.prox = arrays.column([work.prox for work in works])
             self.anchor = arrays.stack([work.start if work.anchor is None else work.anchor for work in works])
         if first.best:
             self.best = self.y.flat + 0
-        self.folded = whole and is_affine(path, first) and not tally.wants_norms
+        self.folded = whole and is_affine(backend, first) and not tally.wants_norms
         """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, with no gradient in memory."""
-        self.recordable = whole and path.recordable and not (first.best or isinstance(first.optimizer, Adam))
-        """Whether every step after the first is the same calls on the same memory."""
         if self.folded:
             self._fold(works)
-        self.bracket = self.y if self.folded else path.bind(arrays.aligned(len(works), path.size))
+        self.bracket = self.y if self.folded else backend.bind(arrays.aligned(len(works), backend.size))
 
     def _fold(self, works: Sequence[Descend]) -> None:
-        l2 = self.path.objective.l2
+        l2 = self.backend.objective.l2
         if l2 or self.prox is not None:
-            self.keep = self.path.arrays.column([1 - work.lr * (l2 + work.prox) for work in works])
+            self.keep = self.backend.arrays.column([1 - work.lr * (l2 + work.prox) for work in works])
         if self.prox is not None:
             self.shift = (0 if self.shift is None else self.shift) - self.prox * self.anchor
         if self.shift is not None:
@@ -126,26 +120,26 @@ class _Descent:
         if lanes < len(self.y.flat):
             for name, value in vars(self).items():
                 if isinstance(value, Stack):
-                    setattr(self, name, self.path.bind(value.flat[:lanes]))
+                    setattr(self, name, self.backend.bind(value.flat[:lanes]))
                 elif getattr(value, "ndim", 0):
                     setattr(self, name, value[:lanes])
 
     def step(self, pieces: Sequence[Batch]) -> None:
         y, bracket = self.y.flat, self.bracket.flat
         if self.folded:
-            losses = self.path.add_gradient(self.y, pieces[0], self.y, self.keep, self.tally.wants_losses)
+            losses = self.backend.add_gradient(self.y, pieces[0], self.y, self.keep, self.tally.wants_losses)
             if losses is not None:
                 self.tally.pending.append(losses)
             if self.shift is not None:
                 y -= self.shift
             return
-        _gradient(self.path, self.y, pieces, self.bracket, self.tally)
+        _gradient(self.backend, self.y, pieces, self.bracket, self.tally)
         if self.shift is not None:
             bracket += self.shift
         if self.prox is not None:
             bracket += self.prox * (y - self.anchor)
         if self.best is not None and self.count:
-            self._keep_best(y, self.path.squared_norms(bracket)[:, None])
+            self._keep_best(y, self.backend.squared_norms(bracket)[:, None])
         self.count += 1
         if self.optimizer:
             bracket = self._direction(self.optimizer, y, bracket)
@@ -153,15 +147,15 @@ class _Descent:
         y -= bracket
 
     def _keep_best(self, y: Array, length: Array) -> None:
-        where, best = self.path.xp.where, self.best
-        better = length < self.shortest if self.count > 1 else self.path.xp.ones_like(length, dtype=bool)
+        where, best = self.backend.xp.where, self.best
+        better = length < self.shortest if self.count > 1 else self.backend.xp.ones_like(length, dtype=bool)
         best[:] = where(better, y, best)
         self.shortest = where(better, length, self.shortest) if self.count > 1 else length
 
     def _direction(self, optimizer: LocalOptimizer, y: Array, gradient: Array) -> Array:
-        xp = self.path.xp
+        xp = self.backend.xp
         if optimizer.clip:
-            gradient *= (optimizer.clip / (xp.sqrt(self.path.squared_norms(gradient)) + 1e-6)).clip(max=1)[:, None]
+            gradient *= (optimizer.clip / (xp.sqrt(self.backend.squared_norms(gradient)) + 1e-6)).clip(max=1)[:, None]
         if optimizer.weight_decay:
             gradient += optimizer.weight_decay * y
         if self.count == 1:
@@ -181,16 +175,16 @@ class _Descent:
 class _Tally:
     """The statistics of a block. Each step only appends; the sums are taken once a phase."""
 
-    def __init__(self, path: Path, lanes: int, wanted: frozenset[Statistic]) -> None:
-        self.path, self.wanted = path, wanted
+    def __init__(self, backend: Primitives, lanes: int, wanted: frozenset[Statistic]) -> None:
+        self.backend, self.wanted = backend, wanted
         self.wants_norms, self.wants_losses = "grad_norm" in wanted, bool(wanted - {"grad_norm"})
         self.pending: list[Array] = []
         self.norms: list[Array] = []
-        self.sums: Array = path.arrays.put(np.zeros((4, lanes))) if wanted else None
+        self.sums: Array = backend.arrays.put(np.zeros((4, lanes))) if wanted else None
         """Of masses, losses, squared losses and squared norms."""
 
     def settle(self, real: Array) -> None:
-        xp, (_, lanes, width) = self.path.xp, real.shape
+        xp, (_, lanes, width) = self.backend.xp, real.shape
         if self.pending:
             losses = xp.concatenate(self.pending, axis=1).reshape(lanes, -1, width)
             real = real.swapaxes(0, 1)
@@ -204,7 +198,7 @@ class _Tally:
 
     def report(self, results: list[Result], calls: Sequence[int]) -> list[Result]:
         if self.wanted:
-            samples, loss, squared, norms = self.path.arrays.get(self.sums)
+            samples, loss, squared, norms = self.backend.arrays.get(self.sums)
             samples = np.where(samples > 0, samples, 1)
             values = {"loss": loss / samples, "squared_loss": squared / samples}
             values["grad_norm"] = np.sqrt(norms / np.maximum(calls, 1))

@@ -7,21 +7,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedsim_des.engine.accelerators.fused.dense import Fused
+from fedsim_des.engine.accelerators.fused.layers import FusedLayer, Parts, is_halving
 from fedsim_des.engine.arrays import Array, Arrays
-from fedsim_des.engine.layers import Layer, Parts, Unfusable
-from fedsim_des.engine.thin import is_halving
+from fedsim_des.engine.backend import UnsuitedError
 from fedsim_des.problems import models
 
 _PER_CHANNEL = ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d", "ReLU", "Tanh", "Sigmoid", "GELU", "LeakyReLU")
 
 
-class Convolutions(Layer):
+class GroupedConvolutions(Fused):
+    def image_layers(self, chain: list[models.Layer], image: tuple[int, ...]) -> tuple[list[FusedLayer], int]:
+        layer = ImageLayers(self.arrays, chain, image)
+        return [layer], layer.features
+
+
+class ImageLayers(FusedLayer):
     """Images to flat features. It comes first, so it passes no gradient back."""
+
+    uses_torch = True
 
     def __init__(self, arrays: Arrays, chain: list[models.Layer], image: tuple[int, ...]) -> None:
         super().__init__(arrays)
         if any(name != "Conv2d" and name not in _PER_CHANNEL for name, *_ in chain):
-            raise Unfusable
+            raise UnsuitedError
         self.image = image
         self.stages = [
             getattr(nn, name)(*rest, **{"device": "meta"} if name == "Conv2d" else {}) for name, *rest in chain

@@ -13,10 +13,10 @@ from numba import float32, float64, int64, types
 from numpy import float32 as f32
 from numpy.typing import NDArray
 
-from fedsim_des.engine import simd, tiles
-from fedsim_des.engine.caching import cached_jit
-from fedsim_des.engine.simd import LANES, bits_to_exponent, load, store, view, where_below, zeros
-from fedsim_des.engine.tiles import OPTIONS, TILE, Rule, backward, copy_row, dots, inner, update
+from fedsim_des.engine.accelerators.compiled import simd, tiles
+from fedsim_des.engine.accelerators.compiled.caching import cached_jit
+from fedsim_des.engine.accelerators.compiled.simd import LANES, bits_to_exponent, load, store, view, where_below, zeros
+from fedsim_des.engine.accelerators.compiled.tiles import OPTIONS, TILE, Rule, backward, copy_row, dots, inner, update
 
 WEIGHT, SHIFT, INPUTS, DELTA = range(4)
 """A layer's matrices. Its bias is one more column of the weight, which meets an input of 1. Delta is (units, rows)."""

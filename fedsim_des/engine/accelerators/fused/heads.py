@@ -30,10 +30,10 @@ class Head:
         return self.xp.amax((z == self.xp.amax(z, 0)) * ranks[:, None, None], 0) == len(z) - y
 
 
-class Softmax(Head):
-    """Cross-entropy. A target is the position of its class's output in the flattened outputs.
+class CrossEntropy(Head):
+    """A target is the position of its class's output in the flattened outputs.
 
-    Here and in `Sigmoid`, a label of padding counts as class 0, and its sample has no weight.
+    Here and in `BinaryCrossEntropy`, a label of padding counts as class 0, and its sample has no weight.
     """
 
     def __init__(self, arrays: Arrays) -> None:
@@ -58,8 +58,8 @@ class Softmax(Head):
         return self.xp.log(total) - right if losses else None
 
 
-class Sigmoid(Head):
-    """Cross-entropy on one output. A target is 1 for class 0 and -1 for class 1."""
+class BinaryCrossEntropy(Head):
+    """On one output. A target is 1 for class 0 and -1 for class 1."""
 
     def encode(self, y: Array) -> Array:
         return self.xp.asarray(1 - 2 * (y > 0), dtype=self.arrays.empty(0).dtype)

@@ -1,4 +1,4 @@
-"""The fused path: a chain of known layers, run forwards and backwards for many lanes at once, without autograd."""
+"""A chain of known layers, run forwards and backwards for many lanes at once, without autograd."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fedsim_des.engine import blas, heads, layers, thin
+from fedsim_des.engine.accelerators.fused import blas, heads, layers
 from fedsim_des.engine.arrays import Array, Arrays
-from fedsim_des.engine.layers import Unfusable
-from fedsim_des.engine.path import Batch, Path, Stack, spans
+from fedsim_des.engine.backend import Context, UnsuitedError
+from fedsim_des.engine.blockwise.primitives import Batch, Stack, spans
+from fedsim_des.engine.blockwise.runner import Blockwise
 from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.models import Layer
+from fedsim_des.problems.models import Layer, UserModel, seeded
 from fedsim_des.problems.objective import Objective
 
 _CACHES = (3 * 2**19, 12 * 2**20)
@@ -24,34 +25,43 @@ _HEAVY = 2**25
 """The multiplications in a block's forward pass from which threads gain more than they lose to Python's lock."""
 
 
-class Fused(Path):
-    """Raises `Unfusable` unless it knows every one of the layers."""
+class Fused(Blockwise):
+    """Dense layers. A subclass puts image layers in front of them."""
 
-    def __init__(
-        self, objective: Objective, arrays: Arrays, criterion: Criterion, instance: Instance, chain: Sequence[Layer]
-    ) -> None:
-        super().__init__(objective, arrays, criterion)
-        built = _build(arrays, chain, instance.input_shape, objective.model.flat_input)
-        self._arrange(built)
-        self.head = _head(objective, arrays, criterion, instance, built[-1].values)
-        self.recordable = not objective.loss
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        arrays, instance, chain = self.arrays, context.instance, context.once(_chain)
+        built: list[layers.FusedLayer] = []
+        shape = (prod(instance.input_shape),) if self.objective.model.flat_input else instance.input_shape
+        if chain and chain[0][0] == "Conv2d" and ("Flatten",) in chain and len(shape) == 3:
+            end = chain.index(("Flatten",))
+            built, features = self.image_layers(_pooling_first(chain[:end]), shape)
+            shape, chain = (features,), chain[end:]
+        self._arrange(_with_dense(built, arrays, chain, shape))
+        self.head = _head(self.objective, arrays, self.criterion, instance, built[-1].values)
         self.products = sum(layer.products for layer in built)
         self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
-        self.reads_apart = arrays.xp is np and isinstance(built[0], layers.Linear)
-        self.uses_torch = arrays.xp is not np or not isinstance(built[0], layers.Linear | thin.Convolution)
+        self.reads_unstacked = arrays.xp is np and isinstance(built[0], layers.Dense)
+        self.uses_torch = arrays.xp is not np or built[0].uses_torch
         self.room, self.outer_room = (
             room // arrays.dtype.itemsize for room in (_CACHES if arrays.on_host else _DEVICE)
         )
         self.piece = max(64, self.outer_room // 2 // self.values)
 
-    def _arrange(self, built: list[layers.Layer]) -> None:
+    def image_layers(self, chain: list[Layer], image: tuple[int, ...]) -> tuple[list[layers.FusedLayer], int]:
+        """Those that come before the flatten, and the number of features that they give."""
+        raise UnsuitedError
+
+    def _arrange(self, built: list[layers.FusedLayer]) -> None:
         self.layers = built
         self.shapes: list[tuple[int, ...]] = []
         # `accumulate` holds Python's lock, which costs the threads of a convolutional network more than it saves.
-        large = 2**14 if isinstance(built[0], layers.Linear) else 2**18
+        large = 2**14 if isinstance(built[0], layers.Dense) else 2**18
         for layer in built:
-            matrix = isinstance(layer, layers.Linear) and layer.values > 1
-            layer.in_place = matrix and layer.products >= large and self.arrays.accumulates()
+            matrix = isinstance(layer, layers.Dense) and layer.values > 1
+            layer.in_place = (
+                matrix and layer.products >= large and self.xp is np and blas.can_accumulate(self.arrays.dtype)
+            )
             layer.slot = len(self.shapes)
             self.shapes += layer.shapes
         self.bounds = spans(self.shapes)
@@ -66,7 +76,7 @@ class Fused(Path):
         # Each call's fixed cost weighs more than the cache, up to a few lanes.
         return max(1, self.room // need, min(10, self.outer_room // need))
 
-    def sweep_rows(self, lanes: int) -> int:
+    def scored_rows(self, lanes: int) -> int:
         return max(64, self.room // (lanes * self.values) // 16 * 16)
 
     def heavy(self, width: int) -> bool:
@@ -122,51 +132,53 @@ class Fused(Path):
         return self.arrays.tensor(outputs[:, lane]).T.clone()
 
 
-def _build(arrays: Arrays, chain: Sequence[Layer], shape: tuple[int, ...], flat_input: bool) -> list[layers.Layer]:
-    built: list[layers.Layer] = []
-    shape = (prod(shape),) if flat_input else shape
-    if chain and chain[0][0] == "Conv2d" and ("Flatten",) in chain:
-        end = chain.index(("Flatten",))
-        built, features = _image_layers(arrays, list(chain[:end]), shape)
-        shape, chain = (features,), chain[end:]
+def _chain(context: Context) -> list[Layer]:
+    """The model's layers; none if they are not all that it does."""
+    objective, instance = context.objective, context.instance
+    if instance.task == "quadratic":
+        return []
+    if not isinstance(objective.model, UserModel):
+        return objective.model.layers(instance.input_shape, instance.outputs)
+    from fedsim_des.engine.accelerators.fused.tracing import chain_of
+
+    with seeded(0), suppress(UnsuitedError):
+        return chain_of(objective.module(instance), objective.probe(instance)[0])
+    return []
+
+
+def _with_dense(
+    built: list[layers.FusedLayer], arrays: Arrays, chain: Sequence[Layer], shape: tuple[int, ...]
+) -> list[layers.FusedLayer]:
     for name, *arguments in chain:
         if name == "Flatten":
             shape = (prod(shape),)
         elif name == "Linear" and shape == (arguments[0],):
-            built.append(layers.Linear(arrays, *arguments))
+            built.append(layers.Dense(arrays, *arguments))
             shape = (arguments[1],)
         elif name in ("ReLU", "Tanh", "Sigmoid") and built:
             built.append(getattr(layers, name)(arrays))
         else:
-            raise Unfusable
-    if not built or not isinstance(built[-1], layers.Linear):
-        raise Unfusable
+            raise UnsuitedError
+    if not built or not isinstance(built[-1], layers.Dense):
+        raise UnsuitedError
     return built
 
 
-def _image_layers(arrays: Arrays, chain: list[Layer], image: tuple[int, ...]) -> tuple[list[layers.Layer], int]:
-    if len(image) != 3:
-        raise Unfusable
+def _pooling_first(chain: list[Layer]) -> list[Layer]:
     for index in range(1, len(chain)):
         if chain[index - 1][0] == "ReLU" and chain[index][0] == "MaxPool2d":  # They commute, and this is less work.
             chain[index - 1], chain[index] = chain[index], chain[index - 1]
-    if arrays.xp is np and blas.has_small_kernels():
-        with suppress(Unfusable):
-            return thin.thin_layers(arrays, chain, image)
-    from fedsim_des.engine.convolution import Convolutions
-
-    grouped = Convolutions(arrays, chain, image)
-    return [grouped], grouped.features
+    return chain
 
 
 def _head(objective: Objective, arrays: Arrays, criterion: Criterion, instance: Instance, outputs: int) -> heads.Head:
     if instance.train.x.dtype.kind != "f" or (instance.task == "classification" and instance.train.y.ndim > 1):
-        raise Unfusable
+        raise UnsuitedError
     if objective.loss:
         head = heads.UserLoss(arrays, criterion)
         if criterion.whole or not head.is_separable(objective.probe(instance)[1], outputs):
-            raise Unfusable
+            raise UnsuitedError
         return head
     if instance.task == "regression":
         return heads.SquaredError(arrays)
-    return heads.Sigmoid(arrays) if outputs == 1 else heads.Softmax(arrays)
+    return heads.BinaryCrossEntropy(arrays) if outputs == 1 else heads.CrossEntropy(arrays)

@@ -1,6 +1,7 @@
-"""A path is one way to compute a model's losses and gradients. It works on lanes: one job, or one model, each."""
+"""The few operations from which jobs and scores are built. They work on lanes: one job, or one model, each."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.engine.arrays import Array, Arrays
+from fedsim_des.core.work import Buffers
+from fedsim_des.engine.arrays import Array
+from fedsim_des.engine.backend import Backend
 from fedsim_des.engine.task import Task
-from fedsim_des.problems.criterion import Criterion
-from fedsim_des.problems.objective import Objective
 
 
 class Stack(NamedTuple):
@@ -22,7 +23,7 @@ class Stack(NamedTuple):
     parts: Sequence[Array] = ()
     """Views of `flat`, one for each tensor of the model."""
     scratch: Any = None
-    """The path's own working memory."""
+    """The backend's own working memory."""
 
 
 def spans(shapes: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
@@ -36,36 +37,46 @@ class Batch(NamedTuple):
     x: Array
     """(lanes, width, ...)"""
     targets: Array
-    """As `Path.encode` gave them."""
+    """As `Primitives.encode` gave them."""
     weights: Array
     """(lanes, width): each sample's factor in the gradient, zero for padding."""
     filled: int
     """The rows of the first lane that are not padding."""
 
 
-class Path:
-    """The base of all paths. It holds no state of a job, unless `begin` says so."""
+@dataclass(slots=True)
+class Unstacked:
+    """Each lane's rows as a matrix that stays where it is, in place of a copy in one array."""
 
-    size: int
-    """The number of trainable parameters."""
-    uses_torch = True
-    reads_apart = False
-    """Whether a batch's x may be `blas.Apart`."""
-    recordable = False
-    """Whether a gradient runs none of the user's code, so that replaying its kernels is sure to repeat it."""
+    runs: list[tuple[slice, NDArray]]
+    """Lanes, and the matrix that they share."""
+
+    ndim = 3
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.runs[-1][0].stop, *self.runs[0][1].shape
+
+    @property
+    def mT(self) -> "Unstacked":
+        return Unstacked([(lanes, matrix.T) for lanes, matrix in self.runs])
+
+
+class Primitives(Backend):
+    """It holds no state of a job, unless `begin` says so."""
+
+    reads_unstacked = False
+    """Whether a batch's x may be `Unstacked`."""
     least_lanes = 1
     """Fewer jobs than this are quicker one by one."""
     piece = 4096
     """The most rows of one lane that are taken at once."""
 
-    def __init__(self, objective: Objective, arrays: Arrays, criterion: Criterion) -> None:
-        self.objective, self.arrays, self.xp, self.criterion = objective, arrays, arrays.xp, criterion
-
     def lanes(self, width: int) -> int:
         """The most lanes to take at once, with this many rows each."""
         raise NotImplementedError
 
-    def sweep_rows(self, lanes: int) -> int:
+    def scored_rows(self, lanes: int) -> int:
         """The rows to evaluate at once, for this many models."""
         raise NotImplementedError
 
@@ -73,21 +84,13 @@ class Path:
         """Whether a gradient on this many rows is long enough for threads to gain."""
         return False
 
-    def simplify(self, tasks: Sequence[Task]) -> Sequence[Task]:
-        """Tasks with the same results that are quicker to compute."""
-        return tasks
-
-    def alone(self) -> "Path":
-        """The path for a block of one lane, and for losses in evaluation mode."""
-        return self
-
     def begin(self, tasks: Sequence[Task]) -> None:
         """Take on these jobs' buffers and random streams, in this thread."""
 
-    def begin_evaluation(self, buffers: NDArray[np.float64] | None) -> None:
+    def begin_evaluation(self, buffers: Buffers) -> None:
         """Take on one model's buffers, in this thread."""
 
-    def buffers(self) -> NDArray[np.float64] | None:
+    def buffers(self) -> Buffers:
         """The buffers as they are now. A model with buffers has one lane at a time."""
         return None
 
@@ -95,7 +98,7 @@ class Path:
         return Stack(flat)
 
     def encode(self, y: Array) -> Array:
-        """Targets of shape (steps, lanes, width, ...), in the form that this path reads at each step."""
+        """Targets of shape (steps, lanes, width, ...), in the form that this backend reads at each step."""
         return y
 
     def add_gradient(

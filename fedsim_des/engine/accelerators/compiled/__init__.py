@@ -1,0 +1,1 @@
+"""Whole descents of dense networks, compiled by Numba."""

@@ -1,0 +1,199 @@
+"""Scoring models on whole splits. Models that read the same rows go through them together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim_des.core.work import Vector
+from fedsim_des.engine.backend import Scored, Scores, Share
+from fedsim_des.engine.blockwise.primitives import Batch, Primitives
+from fedsim_des.engine.blockwise.splits import SplitReader
+from fedsim_des.engine.task import BY_ROW
+from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.objective import own_metric
+from fedsim_des.problems.outputs import map_outputs, of_rows
+
+OBJECTIVE, GRADIENT = "<objective>", "<gradient>"
+"""The data's part of the objective and its gradient, as scores whose names no metric of the user's can have."""
+_SCORES = {"objective": f"train_{OBJECTIVE}", "grad_norm": f"train_{GRADIENT}"}
+_LOSSES = {"loss", f"loss{BY_ROW}", OBJECTIVE}
+
+
+class Evaluator:
+    """Sorts the metrics by split and the models into blocks, and adds the regularisation."""
+
+    def __init__(self, backend: Primitives) -> None:
+        self.backend = backend
+        self._readers: WeakKeyDictionary[Instance, dict[str, SplitReader]] = WeakKeyDictionary()
+
+    def evaluate(self, points: Sequence[Scored], metrics: Sequence[str], share: Share) -> list[Scores]:
+        wanted: dict[str, set[str]] = defaultdict(set)
+        for metric in metrics:
+            split, _, score = _SCORES.get(metric, metric).partition("_")
+            wanted[split].add(score)
+        found: list[Scores] = [{} for _ in points]
+        for name, scores in wanted.items():
+            for block in self._blocks(points, name):
+                readers = [self._reader(points[index][0], name) for index in block]
+                results = self.score([points[index] for index in block], readers, scores, share)
+                for index, result in zip(block, results, strict=True):
+                    found[index] |= {f"{name}_{score}": value for score, value in result.items()}
+        if "objective" in metrics or "grad_norm" in metrics:
+            for (_, vector, _), own in zip(points, found, strict=True):
+                self._regularise(np.asarray(vector, np.float64), own, metrics)
+        return [{metric: scores[metric] for metric in metrics} for scores in found]
+
+    def _reader(self, instance: Instance, name: str) -> SplitReader:
+        readers = self._readers.setdefault(instance, {})
+        return readers.get(name) or readers.setdefault(name, SplitReader(instance, name, self.backend))
+
+    def _blocks(self, points: Sequence[Scored], name: str) -> Iterator[list[int]]:
+        groups = defaultdict(list)
+        for index, (instance, _, _) in enumerate(points):
+            groups[self._reader(instance, name).key].append(index)
+        most = min(self.backend.lanes(16), 16)
+        for group in groups.values():
+            yield from (group[start : start + most] for start in range(0, len(group), most))
+
+    def _regularise(self, vector: Vector, scores: Scores, metrics: Sequence[str]) -> None:
+        l2, penalty = self.backend.objective.l2, self.backend.objective.penalty
+        if "objective" in metrics:
+            terms = float(penalty.terms(vector, np).sum()) if penalty else 0.0
+            scores["objective"] = scores[_SCORES["objective"]] + l2 / 2 * float(vector @ vector) + terms
+        if "grad_norm" in metrics:
+            gradient = scores[_SCORES["grad_norm"]] + l2 * vector + (penalty.gradient(vector, np) if penalty else 0)
+            if penalty and penalty.kink:
+                gradient = np.where(vector == 0, np.maximum(abs(gradient) - penalty.kink, 0), gradient)
+            scores["grad_norm"] = float(np.linalg.norm(gradient))
+
+    def score(
+        self, points: Sequence[Scored], readers: Sequence[SplitReader], wanted: set[str], share: Share
+    ) -> list[Scores]:
+        """Each model's scores on one split, by passing every row through it."""
+        backend, length = self.backend, readers[0].length
+        size, whole = backend.scored_rows(len(points)), backend.criterion.whole
+        names = wanted & backend.objective.metrics.keys()
+        needs = {
+            "loss": wanted & _LOSSES and not whole,
+            "accuracy": wanted & {"accuracy", f"accuracy{BY_ROW}"},
+            "outputs": names or (whole and wanted & _LOSSES and backend.criterion.by_sample),
+            GRADIENT: GRADIENT in wanted and not whole,
+        }
+        needed = {name for name, need in needs.items() if need}
+        # Fixed parts, so that threads change no sum.
+        step = -(-length // (4 * size)) * size if backend.heavy(size) else length
+        parts = [range(start, min(start + step, length), size) for start in range(0, length, step)]
+        read = share(
+            lambda part: self._read(points, readers, needed, part), parts if needed else [], backend.heavy(size)
+        )
+        columns = {name: [piece for part in read for piece in part[name]] for name in needed}
+        results: list[Scores] = [{} for _ in points]
+        for name in needed & {"loss", "accuracy"}:
+            values = backend.arrays.get(backend.xp.concatenate(columns[name], axis=1))
+            for result, reader, own in zip(results, readers, values, strict=True):
+                mean = getattr(reader, name)
+                result[name] = mean(own)
+                if name + BY_ROW in wanted:
+                    result[name + BY_ROW] = mean.by_row(own)
+                if name == "loss" and OBJECTIVE in wanted:
+                    result[OBJECTIVE] = reader.objective(own)
+        if GRADIENT in needed:
+            for result, gradient in zip(results, backend.arrays.get(sum(columns[GRADIENT])), strict=True):
+                result[GRADIENT] = gradient
+        for lane, (result, reader) in enumerate(zip(results, readers, strict=True)):
+            outputs = _joined([piece[lane] for piece in columns["outputs"]], reader) if "outputs" in needed else None
+            if names:
+                result |= self._own_metrics(names, outputs, reader)
+            if whole and wanted & _LOSSES:
+                result |= self._whole_losses(wanted, points[lane], outputs, reader)
+            if whole and GRADIENT in wanted:
+                result[GRADIENT] = self._gradient_by_client(points[lane], reader)
+        return results
+
+    def _read(self, points: Sequence[Scored], readers: Sequence[SplitReader], wanted: set[str], part: range) -> Scores:
+        """Per-sample scores in pieces of `part.step` rows."""
+        backend, arrays, reader, lanes = self.backend, self.backend.arrays, readers[0], len(points)
+        backend.begin_evaluation(points[0][2])
+        at = backend.bind(arrays.stack([vector for _, vector, _ in points]))
+        data = arrays.data_set(reader.split.x), arrays.data_set(reader.split.y)
+        rows = None if reader.consecutive else arrays.put(reader.split.rows)
+        columns = defaultdict(list)
+        if GRADIENT in wanted:
+            gradient = backend.bind(backend.xp.zeros_like(at.flat))
+            weights = arrays.floats([each.objective.weights for each in readers])
+            columns[GRADIENT].append(gradient.flat)
+        for start in part:
+            end = min(start + part.step, part.stop)
+            span = slice(reader.start + start, reader.start + end)
+            x, y = (array[span] if rows is None else arrays.take(array, rows[start:end]) for array in data)
+            x, y = x[None], backend.xp.stack([y] * lanes) if lanes > 1 else y[None]
+            if GRADIENT in wanted:
+                batch = Batch(x, backend.encode(y[None])[0], weights[:, start:end], end - start)
+                columns["loss"].append(backend.add_gradient(at, batch, gradient, losses="loss" in wanted, train=False))
+                if wanted <= {GRADIENT, "loss"}:
+                    continue
+            outputs = backend.outputs(at, x)
+            if "accuracy" in wanted:
+                columns["accuracy"].append(backend.correct(outputs, y))
+            if "outputs" in wanted:
+                columns["outputs"].append([backend.as_module_gives(outputs, lane) for lane in range(lanes)])
+            if "loss" in wanted and GRADIENT not in wanted:
+                columns["loss"].append(backend.losses(outputs, y))
+        return columns
+
+    def _own_metrics(self, names: set[str], outputs: Any, reader: SplitReader) -> Scores:
+        import torch
+
+        targets, metrics = torch.from_numpy(reader.split.y[reader.split.rows]), self.backend.objective.metrics
+        ignored = self.backend.criterion.ignored
+        return {name: own_metric(metrics[name], outputs, targets, reader.shares, ignored) for name in names}
+
+    def _whole_losses(self, wanted: set[str], point: Scored, outputs: Any, reader: SplitReader) -> Scores:
+        """A loss that exists only for a batch, on the whole split or on each client's rows."""
+        import torch
+
+        backend, split, criterion = self.backend, reader.split, self.backend.criterion
+        backend.begin_evaluation(point[2])
+        at = backend.bind(backend.arrays.stack([point[1]]))
+
+        @torch.no_grad()
+        def values(pooled: bool) -> NDArray:
+            found = np.zeros(reader.length)
+            for group in reader.groups(pooled):
+                rows = split.rows[group]
+                if criterion.by_sample:
+                    own = of_rows(outputs, group, len(split.rows))
+                    found[reader.own[group]] = criterion(own, torch.from_numpy(split.y[rows])).numpy()
+                else:
+                    x, y = (backend.arrays.put(array[rows])[None] for array in (split.x, split.y))
+                    found[reader.own[group]] = backend.arrays.get(backend.losses(backend.outputs(at, x), y))[0]
+            return found
+
+        scores: Scores = {f"loss{BY_ROW}": None}
+        if "loss" in wanted:
+            scores["loss"] = reader.loss(values(reader.pooled))
+        if OBJECTIVE in wanted:
+            scores[OBJECTIVE] = reader.objective(values(False))
+        return scores
+
+    def _gradient_by_client(self, point: Scored, reader: SplitReader) -> NDArray:
+        backend, arrays, split = self.backend, self.backend.arrays, reader.split
+        backend.begin_evaluation(point[2])
+        at = backend.bind(arrays.stack([point[1]]))
+        gradient = backend.bind(backend.xp.zeros_like(at.flat))
+        for rows in reader.groups(pooled=False):
+            x, y = (arrays.put(array[split.rows[rows]])[None] for array in (split.x, split.y))
+            batch = Batch(x, y, arrays.floats([reader.objective.factors[rows]]), x.shape[1])
+            backend.add_gradient(at, batch, gradient, train=False)
+        return arrays.get(gradient.flat)[0]
+
+
+def _joined(pieces: list[Any], reader: SplitReader) -> Any:
+    """The outputs for the split's rows, from those of all rows that were read."""
+    import torch
+
+    return of_rows(map_outputs(lambda *parts: torch.cat(parts).cpu(), *pieces), reader.own, reader.length)

@@ -1,0 +1,1 @@
+"""Plain autograd on the module, which defines every gradient."""
