@@ -20,9 +20,15 @@ T = TypeVar("T")
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def open_file(path: Path, mode: str, **options: str) -> Any:
-    """A file, decompressed if its name ends in .gz, .bz2 or .xz."""
-    return COMPRESSIONS.get(path.suffix.lower(), open)(path, mode, **options)
+@contextmanager
+def open_file(path: Path, mode: str, **options: Any) -> Iterator[Any]:
+    """A file or a `zipfile.Path`, decompressed if its name ends in .gz, .bz2 or .xz."""
+    if unpack := COMPRESSIONS.get(path.suffix.lower()):
+        with path.open("rb") as packed, unpack(packed, mode, **options) as file:
+            yield file
+    else:
+        with path.open(mode, **options) as file:
+            yield file
 
 
 def read_bytes(path: Path) -> bytes:

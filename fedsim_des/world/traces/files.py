@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+from zipfile import ZipFile
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr
@@ -18,10 +19,10 @@ from fedsim_des.core.files import Loaded, load_once, read_bytes, reading, stamps
 from fedsim_des.core.options import Options, UserPath
 from fedsim_des.core.units import Quantity, parse_quantity
 from fedsim_des.world.levels import Source
+from fedsim_des.world.traces.archives import MOST_BYTES, is_zip, members
 
 T = TypeVar("T")
 YEAR = 365 * 86400.0
-MOST_BYTES = 2**30
 Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -61,7 +62,7 @@ class Reader(Options, Source, Generic[T]):
     """The options that `_read` does not use. Readers that differ only in these share what they read."""
 
     path: UserPath
-    """A file, a folder, or a glob such as `logs/**/*.log`."""
+    """A file, a folder, or a glob such as `logs/**/*.log`. A zip counts as a folder: `logs.zip`, `logs.zip/bus`."""
 
     _carried: Loaded[tuple[list[T], LeftOut]] | None = PrivateAttr(default=None)
 
@@ -81,6 +82,8 @@ class Reader(Options, Source, Generic[T]):
             return []
         if self.path.is_file():
             return [self.path]
+        if archive := next(filter(is_zip, self.path.parents), None):
+            return [archive]
         found = self.path.rglob("[!.]*") if self.path.is_dir() else _matches(self.path)
         if files := sorted(path for path in found if path.is_file()):
             return files
@@ -105,12 +108,25 @@ class Reader(Options, Source, Generic[T]):
 
     def _read_all(self) -> tuple[list[T], LeftOut]:
         contents, left_out = [], LeftOut()
-        for path in self.files():
+        for path in self._traces():
             with reading(path, "a trace", "path"):
-                if path.stat().st_size > MOST_BYTES:
-                    raise ValueError("a trace file may hold at most 1 GiB")
                 contents.append(self._read(path, left_out))
         return contents, left_out
+
+    def _traces(self) -> Iterator[Any]:
+        """Each file, or member of a zip."""
+        files = self.files()
+        for path in files:
+            with reading(path, "a trace", "path"):
+                if not is_zip(path):
+                    if path.stat().st_size > MOST_BYTES:
+                        raise ValueError("a trace file may hold at most 1 GiB")
+                    yield path
+                    continue
+                if len(files) > 1 and not all(map(is_zip, files)):
+                    raise ValueError("it lies among other files, which may be its own; name the zip, or those")
+                with ZipFile(path) as archive:
+                    yield from members(archive, self.path.parts[len(path.parts) :] if path in self.path.parents else ())
 
 
 def _matches(pattern: Path) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Measured link rates, as a profile."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -9,11 +10,12 @@ from pydantic import BeforeValidator, model_validator
 
 from fedsim_des.core import tabular
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.files import read_bytes
 from fedsim_des.core.units import NS, Duration, ticks
 from fedsim_des.world.curves import Shifted, StepCurve, to_ticks
 from fedsim_des.world.draws import Site
 from fedsim_des.world.profiles import Curves, Per, Profile, Span
-from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, in_id_order, one
+from fedsim_des.world.traces.files import YEAR, LeftOut, Lowered, Unit, in_id_order, is_number, one
 from fedsim_des.world.traces.names import UNNAMED, assign
 from fedsim_des.world.traces.text import TimedReader
 
@@ -33,7 +35,7 @@ class Trace(TimedReader[dict[str, StepCurve]], Profile, kind="trace"):
 
     used_after_reading = ("base", "per", "offset")
 
-    format: Annotated[Literal["hsdpa", "belgium", "mahimahi", "two_column", "fcc", "csv", "ireland"], Lowered]
+    format: Annotated[Literal["hsdpa", "belgium", "mahimahi", "two_column", "fcc", "csv", "ireland", "sabre"], Lowered]
     """`belgium` is the same as `hsdpa`, `fcc` as `two_column`, and `ireland` as `csv`."""
     per: Per = "client"
     """A trace and an offset for each `client`, or one of each for the whole `group`."""
@@ -51,7 +53,7 @@ class Trace(TimedReader[dict[str, StepCurve]], Profile, kind="trace"):
     @model_validator(mode="after")
     def _fits_format(self) -> Self:
         refused = [] if self._has_header else ["column", "time_column", "date_format", "client_column"]
-        if self.format in ("hsdpa", "belgium", "mahimahi"):
+        if self.format in ("hsdpa", "belgium", "mahimahi", "sabre"):
             refused += ["unit", "time_unit"]
         self._refuse_options(self.format, refused)
         if self.dimension not in ("", "B/s"):
@@ -74,6 +76,10 @@ class Trace(TimedReader[dict[str, StepCurve]], Profile, kind="trace"):
     @property
     def dimension(self) -> str:
         return one(self._unit()).unit
+
+    def notes(self) -> list[str]:
+        unread = f"{self.path}: latency_ms is not read. It is a round trip, so give half of it as the group's `latency`"
+        return super().notes() + [unread] * (self.format == "sabre")
 
     def curves(self, site: Site) -> Curves:
         tables, dealt = self._deal(site)
@@ -103,6 +109,8 @@ class Trace(TimedReader[dict[str, StepCurve]], Profile, kind="trace"):
         if self.format in ("hsdpa", "belgium"):
             rows = self._numbers(path, 6, ("5", "6"), "six columns, the last two being bytes and milliseconds")
             log = _byte_counts(rows, left_out)
+        elif self.format == "sabre":
+            log = _byte_counts(_sabre_periods(path), left_out)
         elif self.format == "mahimahi":
             log = _packets(self._numbers(path, 1, ("1",), "one whole number of milliseconds"), left_out)
         else:
@@ -131,6 +139,22 @@ class Trace(TimedReader[dict[str, StepCurve]], Profile, kind="trace"):
 def _byte_counts(rows: np.ndarray, left_out: LeftOut) -> Log:
     moved, milliseconds = left_out.keep_usable(rows, (rows[:, 0] >= 0) & (rows[:, 1] > 0)).T
     return np.append(0, np.cumsum(milliseconds)) / 1000, moved / milliseconds * 1000
+
+
+def _sabre_periods(path: Path) -> np.ndarray:
+    """Rows of bytes and milliseconds."""
+    try:
+        periods, keys = json.loads(read_bytes(path)), ("bandwidth_kbps", "duration_ms")
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    if not isinstance(periods, list) or not periods:
+        raise ValueError("expected a list of periods, each with 'duration_ms' and 'bandwidth_kbps'")
+    for number, period in enumerate(periods, 1):
+        for key in keys:
+            if not (isinstance(period, dict) and is_number(period.get(key, ""))):
+                raise ValueError(f"period {number}: expected a number as '{key}'")
+    kilobits, milliseconds = np.array([[period[key] for period in periods] for key in keys], float)
+    return np.column_stack([kilobits * milliseconds / 8, milliseconds])
 
 
 def _packets(rows: np.ndarray, left_out: LeftOut) -> Log:
