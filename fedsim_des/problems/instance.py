@@ -82,6 +82,8 @@ class Instance:
     origin: Provenance | None = None
     multilabel: bool = False
     """Whether each of the `outputs` is a label of its own, which a row has or lacks."""
+    ignored: int = -100
+    """The loss's `ignore_index`: a label that marks padding, as -100 always does."""
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """The `problem` block of a scenario, and each seed's instance of it."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
@@ -13,7 +14,7 @@ from fedsim_des.problems.counting import Ints, stratified
 from fedsim_des.problems.dataset import Dataset, Needs, Samples
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.problems.memory import require_memory
-from fedsim_des.problems.models import UserModel
+from fedsim_des.problems.models import UserModel, seeded
 from fedsim_des.problems.objective import Objective
 from fedsim_des.problems.padding import PADDING
 from fedsim_des.problems.partitions import Iid, Natural, Partition
@@ -60,10 +61,25 @@ class Problem(Objective):
         """This seed's data, dealt to `clients` clients."""
         require_memory(clients * 64, f"{clients:,} clients", "Lower 'clients'", ("clients",))
         instance = self._instance(self._dataset(clients, seed, PADDING), clients, seed)
-        # A loss shows its `ignore_index` only when it runs, which takes data.
+        # A loss shows what it makes of the labels only when it runs, which takes data.
+        if self._takes_labels_as_values(instance):
+            regression = self.model_copy(update={"data": self.data.model_copy(update={"task": "regression"})})
+            return regression.instance(clients, seed)
         if (ignored := self.ignored_label(instance)) != PADDING:
-            instance = self._instance(self._dataset(clients, seed, ignored), clients, seed)
+            instance = replace(self._instance(self._dataset(clients, seed, ignored), clients, seed), ignored=ignored)
         return instance
+
+    def _takes_labels_as_values(self, instance: Instance) -> bool:
+        """Whether whole numbers that were guessed to be classes are targets, which renumbering would change."""
+        guessed = isinstance(self.data, Stored) and not self.data.task and not self._needs.task
+        names = [name for name in instance.class_names or () if name != PADDING] if self.loss and guessed else []
+        if not names or isinstance(names[0], str) or names == [0, 1] or instance.multilabel:
+            return False
+        from fedsim_des.problems.torch_losses import fits_values
+
+        with suppress(Exception), seeded(0):  # `check` says what is wrong with the model.
+            return fits_values(self.loss, *self._trial(instance), len(names))
+        return False
 
     @property
     def pools_rows(self) -> bool:

@@ -10,13 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedsim_des.problems.outputs import by_position
+from fedsim_des.problems.outputs import by_position, scores_in
 
 _OF_CLASSES = (functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss)
+_OF_AMOUNTS = (
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+    functional.poisson_nll_loss,
+)
 _OF_VALUES = (
     *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits, functional.kl_div),
-    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
-    *(functional.poisson_nll_loss, functional.soft_margin_loss, functional.multilabel_soft_margin_loss),
+    *(*_OF_AMOUNTS, functional.soft_margin_loss, functional.multilabel_soft_margin_loss),
 )
 _PARAMETERS = {loss: list(inspect.signature(loss).parameters) for loss in (*_OF_CLASSES, *_OF_VALUES)}
 
@@ -78,6 +81,17 @@ def adjusted(loss: Callable[..., Tensor], reduces: bool, outputs: Any, targets: 
         return loss(outputs, targets)
 
 
+def fits_values(loss: Any, outputs: Any, targets: Tensor, classes: int) -> bool:
+    """Whether the model gives one number for each label, which the loss takes as an amount and not as a class."""
+    if scores_in(outputs).numel() != targets.numel():
+        return False
+    if classes > 2:
+        return True
+    with Adjusted(reduces=True) as mode:
+        (loss() if isinstance(loss, type) else loss)(outputs, targets)
+    return any(call.function in _OF_AMOUNTS for call in mode.calls)
+
+
 def is_torchs(loss: Any) -> bool:
     """Whether it is one of torch's losses, with none of the user's code around it."""
     loss = loss.func if isinstance(loss, partial) else loss
@@ -95,6 +109,8 @@ def _fitted(function: Callable[..., Tensor], options: dict[str, Any], outputs: T
     for name in ("weight", "pos_weight"):
         if isinstance(options.get(name), Tensor):
             options[name] = options[name].to(outputs)  # Kept, so that it is moved once.
+    if function is functional.soft_margin_loss and not targets.is_floating_point():
+        targets = targets.where(targets != 0, -1)  # It wants the classes as -1 and 1.
     if function not in _OF_CLASSES:
         targets = (targets.reshape(outputs.shape) if targets.numel() == outputs.numel() else targets).to(outputs.dtype)
     elif (

@@ -138,3 +138,28 @@ def test_a_misspelt_option_is_refused():
 )
 def test_bad_results(refused, code, message):
     assert refused(message, code).key == ("problem", "data")
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels", "task"),
+    [
+        (torch.nn.MSELoss(), [4, 9, 16], "regression"),
+        (torch.nn.L1Loss, [-1, 1], "regression"),
+        (lambda z, y: (z.flatten() - y.flatten()) ** 2, [0, 1, 2], "regression"),
+        (torch.nn.MSELoss(), [0, 1], "classification"),
+        (torch.nn.BCEWithLogitsLoss(), [1, 2], "classification"),
+    ],
+)
+def test_whole_numbers_under_a_loss_of_amounts_are_not_renumbered(load, loss, labels, task):
+    y = np.resize(labels, 12)
+    instance = load((np.eye(12), y), model=torch.nn.Linear(12, 1), loss=loss)
+    assert instance.task == task
+    assert instance.train.y.ravel().tolist() == (y if task == "regression" else y - y.min()).tolist()
+
+
+def test_the_soft_margin_loss_gets_its_signs():
+    y, z = torch.tensor([-1, 1] * 6), torch.linspace(-2, 2, 12)
+    problem = Problem(data=(np.eye(12), y), model=torch.nn.Linear(12, 1), loss=torch.nn.SoftMarginLoss())
+    criterion = problem.criterion(instance := problem.instance(1, 0))
+    found = criterion(z[:, None], torch.from_numpy(instance.train.y)).mean()
+    assert (found, criterion.threshold) == (pytest.approx(problem.loss(z, y)), 0)
