@@ -1,5 +1,6 @@
 """A target, and which way a metric should move."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -7,6 +8,9 @@ from pydantic import ConfigDict, model_validator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count, Options
+
+_SHARES = ("accuracy", "balanced_accuracy", "auroc", "f1")
+_RISES = dict.fromkeys((*_SHARES, "r2"), True) | dict.fromkeys(("loss", "perplexity", "mae"), False)
 
 
 class Target(Options):
@@ -19,7 +23,7 @@ class Target(Options):
     threshold: float
     """The value to reach."""
     above: bool | None = None
-    """Whether higher is better. It is for accuracies and not for losses; a metric of your own needs it stated."""
+    """Whether higher is better. Built-in metrics know; a metric of your own needs it stated."""
     sustain: Count = 1
     """How many rounds in a row must meet it. The first of them counts as the time of arrival."""
 
@@ -35,8 +39,9 @@ class Target(Options):
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:
-        if self.metric.endswith("_accuracy") and self.threshold > 1:
-            raise InputError("accuracy is a fraction between 0 and 1", (self.metric,))
+        name = "accuracy" if self.metric.endswith("_accuracy") else _score(self.metric)
+        if self.threshold > 1 and name in _SHARES and (self.above is None or name == "accuracy"):
+            raise InputError(f"{name} is a fraction between 0 and 1", (self.metric,))
         return self
 
     @property
@@ -57,9 +62,13 @@ class Target(Options):
 
 
 def should_rise(metric: str, target: Target | None = None) -> bool | None:
-    """Whether higher is better: as a target on this metric says, or else as its name does. None if neither tells."""
-    if target and target.metric == metric and target.above is not None:
+    """Whether higher is better: as a target on it says, on any split, or else as its name does; else None."""
+    if target and _score(target.metric) == _score(metric) and target.above is not None:
         return target.above
     if metric.endswith("_accuracy"):
         return True
-    return False if metric.endswith(("_loss", "objective", "grad_norm")) else None
+    return False if metric.endswith(("_loss", "objective", "grad_norm")) else _RISES.get(_score(metric))
+
+
+def _score(metric: str) -> str:
+    return re.sub(r"^(train|validation|test)_", "", metric)

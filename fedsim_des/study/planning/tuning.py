@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -84,7 +85,8 @@ def trial_setup(setup: Setup, whole: bool = False) -> Setup:
     """The study as its trials run it: evaluated on the criterion alone and, unless `whole`, stopped at the target."""
     scenario, racing = setup.scenario, _criterion(setup.scenario) in _TO_TARGET
     stop = scenario.stop.model_copy(update={"at_target": racing and not whole})
-    scenario = scenario.model_copy(update={"stop": stop, "target": scenario.target if racing else None})
+    target = scenario.target.model_copy(update={"metric": _metric(setup)}) if racing and scenario.target else None
+    scenario = scenario.model_copy(update={"stop": stop, "target": target})
     return replace(setup, scenario=scenario, setting=replace(setup.setting, stop=stop), metrics=(_metric(setup),))
 
 
@@ -152,7 +154,11 @@ def _criterion(scenario: Scenario) -> str:
 
 def _metric(setup: Setup) -> str:
     criterion, target = _criterion(setup.scenario), setup.scenario.target
-    return target.metric if target and criterion in _TO_TARGET else criterion
+    if not target or criterion not in _TO_TARGET:
+        return criterion
+    # Trials race to a test target's threshold on the validation rows.
+    twin = re.sub("^test_", "validation_", target.metric)
+    return twin if twin in setup.known_metrics else target.metric
 
 
 def _check(setup: Setup) -> None:
@@ -163,6 +169,7 @@ def _check(setup: Setup) -> None:
         raise InputError("this criterion needs a `target`", ("criterion",))
     if _metric(setup).startswith("test_"):
         advice = "set `tune.criterion` to a train or validation metric, such as `validation_loss`"
+        advice = "hold rows out with `problem.validation_fraction`, or " * (criterion in _TO_TARGET) + advice
         raise InputError(f"choosing by {_metric(setup)} would tune on the test data: {advice}", ("criterion",))
     if _metric(setup) not in setup.known_metrics:
         valid = [*_TO_TARGET, *(name for name in setup.known_metrics if not name.startswith("test_"))]
