@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import coverage, peers, real, studies, targets
+from benchmarks import accelerators, coverage, earlier, peers, real, studies, targets
 from benchmarks.harness import CORES, ROOT, Bench
 
 SUITES: dict[str, Callable[[Bench], None]] = {
@@ -16,6 +16,8 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     "studies": studies.run,
     "real": real.run,
     "coverage": coverage.run,
+    "accelerators": accelerators.run,
+    "earlier": earlier.run,
 }
 
 
@@ -25,6 +27,7 @@ def main() -> int:
     parser.add_argument("--only", action="append", default=[], metavar="NAME", help="names that hold this; repeatable")
     parser.add_argument("--data", type=Path, default=ROOT / "data", metavar="DIR", help="holds the real data sets")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    parser.add_argument("--earlier", type=lambda path: Path(path).absolute(), metavar="DIR", help="an earlier checkout")
     for peer in ("pfl", "fedjax"):
         default = ROOT / f".venv-{peer}" / "bin" / "python"
         parser.add_argument(f"--{peer}-python", type=Path, default=default, metavar="PATH", help="from `make peers`")
@@ -33,7 +36,7 @@ def main() -> int:
         parser.error(f"there is no suite '{min(unknown)}': choose from {', '.join(SUITES)}")
     pythons = {"pfl": options.pfl_python.absolute(), "fedjax": options.fedjax_python.absolute()}
     with tempfile.TemporaryDirectory(prefix="fedsim-benchmarks-") as scratch:
-        bench = Bench(Path(scratch), options.data.absolute(), pythons, options.quick, options.only)
+        bench = Bench(Path(scratch), options.data.absolute(), pythons, options.quick, options.only, options.earlier)
         machine = bench.once("measure:machine")["text"]
         print(f"{machine}; {len(CORES)} cores." + " Quick sizes: these figures only show that it runs." * bench.quick)
         for name in options.suites or SUITES:

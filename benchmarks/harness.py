@@ -43,6 +43,7 @@ class Bench:
     pythons: dict[str, Path]
     quick: bool = False
     only: list[str] = field(default_factory=list)
+    earlier: Path | None = None
     failures: int = 0
 
     def size(self, full: T, quick: T) -> T:
@@ -52,12 +53,14 @@ class Bench:
         return not self.only or any(part in name for part in self.only)
 
     @contextmanager
-    def process(self, cores: int = 1, python: str | Path = sys.executable) -> Iterator[Callable[..., Found]]:
+    def process(
+        self, cores: int = 1, python: str | Path = sys.executable, first_path: Path | None = None
+    ) -> Iterator[Callable[..., Found]]:
         """A new process, as a function that calls `module:function` there and adds the peak `megabytes` so far."""
         if cores > len(CORES):
             raise SkippedError(f"needs {cores} cores")
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(cores))
-        path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+        path = os.pathsep.join(filter(None, (first_path and str(first_path), str(ROOT), os.environ.get("PYTHONPATH"))))
         with (
             tempfile.TemporaryFile("w+") as log,
             subprocess.Popen(
@@ -115,7 +118,7 @@ class Bench:
                 for name in entrants:
                     short[name].append(run(name))
                     long[name].append(run(name, lengths[name]))
-        return {name: warm[name] | {"microseconds": _slope(short[name], long[name])} for name in entrants}
+        return {name: warm[name] | {"microseconds": slope(short[name], long[name])} for name in entrants}
 
     def rows(self, name: str, rows: Iterator[list[str]], columns: int) -> None:
         """Print a measurement's rows as they come, or a row that says why there are no more."""
@@ -130,7 +133,7 @@ class Bench:
             print_row([name, reason, *[""] * (columns - 2)])
 
 
-def _slope(short: list[Found], long: list[Found]) -> float:
+def slope(short: list[Found], long: list[Found]) -> float:
     start, end = (min(runs, key=lambda found: found["seconds"]) for runs in (short, long))
     return 1e6 * (end["seconds"] - start["seconds"]) / (end["units"] - start["units"])
 

@@ -26,7 +26,7 @@ PARTS = {
     "evaluation": ["engine.engine:Engine.evaluate"],
     "checkpoints": [
         "study.executing.run:Run.snapshot",
-        "study.storing.folder:Folder.commit",
+        "study.storing.folder:FolderWriter.commit",
         "study.executing.driver:Driver.__init__",
         "study.executing.run:Run.restore",
     ],

@@ -117,6 +117,10 @@ def solver(bench: Bench) -> Rows:
     yield below("the exact solver, 100,000 clients", bench.once("measure:solver", clients=10**5)["seconds"], 0.2, " s")
 
 
+def exact_study(problem: dict, clients: int, method: dict) -> dict:
+    return {"clients": clients, "seeds": 10, "problem": problem, "methods": {"it": method}, "evaluate": ENDS_ONLY}
+
+
 def exact(name: str, bench: Bench) -> Rows:
     clients, cohort, smoothness = 100, 10, 100
     problem: dict = {"data": "quadratic", "penalty": "log_sum"}
@@ -133,7 +137,7 @@ def exact(name: str, bench: Bench) -> Rows:
         "geometric solves": {"algorithm": "icgm", "local_steps": {"kind": "geometric", "mean": 20}, **solves},
     }
     for label, method in methods.items():
-        study = {"clients": clients, "seeds": 10, "problem": problem, "methods": {"it": method}, "evaluate": ENDS_ONLY}
+        study = exact_study(problem, clients, method)
         plain = Entrant("trainers.plain:exact", {"scenario": study})
         ratio, detail = duel(bench, {"ours": ours(study), "plain": plain})
         yield above(f"{label} against an autograd loop, {name}, 10 seeds", ratio, 3, detail=detail)

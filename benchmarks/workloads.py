@@ -14,7 +14,7 @@ class Workload:
     shape: tuple[int, ...]
     classes: int
     network: str
-    """Its function in `networks`, and for the first four the name of the built-in model too."""
+    """Its function in `networks`, the name of a built-in model, or both."""
     cohort: int = 10
     products: tuple[int, ...] = ()
     """Each layer's multiply-adds for one sample, going forward."""
@@ -34,6 +34,7 @@ WORKLOADS = {
     "mlp": Workload((784,), 10, "mlp", products=(784 * 200, 200 * 200, 200 * 10)),
     "lenet": Workload(IMAGE, 10, "lenet5", products=(6 * 25 * 28**2, 16 * 150 * 10**2, 400 * 120, 120 * 84, 84 * 10)),
     "mnist-sized": Workload(IMAGE, 10, "lenet5", rows=700),
+    "cnn": Workload(IMAGE, 10, "cnn", cohort=4, rows=30),
     "batchnorm": Workload((1, 12, 12), 10, "batchnorm", cohort=4, rows=50),
     "dropout": Workload((60,), 10, "dropout", rows=50),
     "embedding": Workload((12,), 10, "embedding", tokens=True, rows=50),
