@@ -56,6 +56,7 @@ COLUMNS: dict[str, dict[str, tuple[str, str]]] = {
         "outcome": ("string", "`used`, `late`, `dropped` or `unfinished`"),
         "staleness": ("int64", "Updates between its sending and its arrival; missing unless used"),
         "weight": ("float64", "Its factor in the update; 0 unless used, missing where the method has none"),
+        "effective_weight": ("float64", "What `combine` really let through of that weight; missing where unknown"),
         "steps": ("int64", "The gradient calls that it was given, or that partial work cut it to"),
         "bytes_down": ("float64", "Bytes really moved"),
         "bytes_up": ("float64", "Bytes really moved"),

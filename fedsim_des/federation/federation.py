@@ -215,13 +215,15 @@ class Federation:
         `updates` stands in for each `reply.update`. The weights go to the jobs table.
         """
         weights = list(map(float, weights))
-        for reply, weight in zip(replies, weights, strict=True):
-            reply.weight = weight
-        return self.combine((reply.update for reply in replies) if updates is None else updates, weights, "update")
+        updates = (reply.update for reply in replies) if updates is None else updates
+        total, effective = self._simulation.combine(updates, weights, "update")
+        for reply, weight, real in zip(replies, weights, effective, strict=True):
+            reply.weight, reply.effective_weight = weight, real
+        return total
 
     def combine(self, vectors: Iterable[Vector], weights: Sequence[float], name: str) -> Vector:
         """`aggregate` for any other quantity that comes from clients. A combiner keeps a state for each `name`."""
-        return self._simulation.combine(vectors, weights, name)
+        return self._simulation.combine(vectors, weights, name).vector
 
     def mix_buffers(self, share: float) -> None:
         """Let this round move the model's buffers only this share of the way to those of its replies."""

@@ -62,6 +62,7 @@ class Ledger:
         append = rows.standard["jobs"].append
         for reply in replies:
             job, used = reply.job, reply.outcome == "used"
+            effective = reply.weight if reply.effective_weight is None else reply.effective_weight
             assert job.end is not None
             self.busy_ticks += job.end - job.start
             self.samples_used += job.samples * used
@@ -78,6 +79,7 @@ class Ledger:
                     reply.outcome,
                     reply.staleness if used else None,
                     reply.weight if used else 0.0,
+                    effective if used else 0.0,
                     job.steps,
                     job.bytes_down,
                     job.bytes_up,

@@ -91,6 +91,8 @@ class Reply:
     staleness: int | None = None
     weight: float = math.nan
     """Its factor in the update. `Federation.aggregate` sets this, for the jobs table, and so may a method."""
+    effective_weight: float | None = None
+    """What the combiner made of that weight, if it went through one."""
     result: Result | None = None
 
     @property

@@ -14,8 +14,9 @@ from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Buffers, Declared, Descend, Fetch, Gradient, Loss, Result, Vector
 from fedsim_des.engine.task import Task
 from fedsim_des.federation import messages
+from fedsim_des.federation.attackers import Attackers, AttackState
 from fedsim_des.federation.budget import Totals
-from fedsim_des.federation.combiners import Sum, weighted_sum
+from fedsim_des.federation.combiners import Sum, Weighed, weighted_sum
 from fedsim_des.federation.exchange import Exchange
 from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.pipeline import Pipeline, PipelineState, Seams
@@ -39,6 +40,7 @@ class ServerState:
     streams: dict[str, np.random.Generator] = field(default_factory=dict)
     combiner: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Its state for each quantity that has been combined."""
+    attack: AttackState = field(default_factory=AttackState)
     buffer_mixing: float = 1.0
     """How far the open round moves the buffers towards its replies'."""
 
@@ -59,6 +61,7 @@ class Simulation:
         clients = setting.clients
         self.samples: Ids = instance.samples if instance else np.full(clients, UNKNOWN_ROWS)
         self.shares: NDArray[np.float64] = instance.shares if instance else np.full(clients, 1 / clients)
+        self._attackers = Attackers(fleet, None if setting.timing_only else instance, seed)
         self._world = World(fleet, setting.server, seed, setting.payload)
         self._pipeline = Pipeline(seams, setting, seed)
         self.exchange = Exchange(setting, self._world, self._pipeline, self.samples, self.shares, seed, rows)
@@ -89,15 +92,19 @@ class Simulation:
             if ahead and not self.setting.timing_only:
                 todo += [reply for reply in self.exchange.state.flight.values() if reply.result is None]
             await self._compute(todo)
+        if self._attackers.forges:
+            self._attackers.forge(fresh, self.state.attack)
         if self._pipeline.has_channels:
             for reply in fresh:
                 reply.result = self._pipeline.upload(reply)
 
-    def combine(self, vectors: Iterable[Vector], weights: Sequence[float], name: str) -> Vector:
-        state = self.state.combiner.setdefault(name, {})
+    def combine(self, vectors: Iterable[Vector], weights: Sequence[float], name: str) -> Weighed:
+        state, combiner = self.state.combiner.setdefault(name, {}), self.seams.combiner
         if not (len(weights) and len(self.model.x)):
-            return np.zeros_like(self.model.x)
-        return self.seams.combiner.total(vectors, weights, state)
+            # Without numbers, only a sum's effective weights are known.
+            known = weights if isinstance(combiner, Sum) else [np.nan] * len(weights)
+            return Weighed(np.zeros_like(self.model.x), known)
+        return (combiner.for_buffers() if name == "buffers" else combiner).weigh(vectors, weights, state)
 
     def close_round(self, x: Vector) -> None:
         """Make `x` the server's model."""
@@ -154,7 +161,8 @@ class Simulation:
         if buffers is None or not (trained := [reply for reply in used if reply.numbers.buffers is not None]):
             return buffers
         shares = self.shares[[reply.client for reply in trained]]
-        theirs: Any = self.combine([reply.numbers.buffers for reply in trained], shares / shares.sum(), "buffers")  # type: ignore[misc]
+        theirs: Any
+        theirs, _ = self.combine([reply.numbers.buffers for reply in trained], shares / shares.sum(), "buffers")  # type: ignore[misc]
         return theirs if state.buffer_mixing == 1 else buffers + state.buffer_mixing * (theirs - buffers)
 
     async def _compute(self, replies: list[Reply]) -> None:
@@ -173,7 +181,7 @@ class Simulation:
                 reply.result = result
 
     def _task(self, reply: Reply) -> Task:
-        assert self.instance is not None
+        assert self._attackers.training is not None
         work, buffers = (reply.download.work, reply.download.buffers) if reply.download else (reply.work, reply.buffers)
         job = reply.job
         if isinstance(work, Descend):
@@ -184,7 +192,7 @@ class Simulation:
                 other_calls = work.passes(self.samples[job.client])[0] - work.steps
                 work = replace(work, steps=max(0, int(job.steps - other_calls)))
         assert not isinstance(work, Fetch | Declared)
-        return Task(self.instance, self.seed, job.client, job.number, work, buffers)
+        return Task(self._attackers.training, self.seed, job.client, job.number, work, buffers)
 
 
 def _refuse_if_combined_apart(used: list[Reply]) -> None:

@@ -33,7 +33,7 @@ class Run:
         self.options = method
         self.own_model: dict[str, np.ndarray] | None = None
         """A self-contained method's last model, once it has ended."""
-        self.runs_own_code = bool(own_components(method))
+        self.runs_own_code = any(map(own_components, (method, *setup.scenario.fleet)))
         self.started = False
         self.state: Any = None
         self.progress = 0.0
