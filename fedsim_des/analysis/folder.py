@@ -20,6 +20,7 @@ from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.stored import (
     INSTANCES,
     MANIFEST,
+    REPLACING,
     SPARE_MANIFEST,
     UNREADABLE,
     Receipt,
@@ -339,6 +340,8 @@ def _same_amount(stored: Any, given: Any) -> bool:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
+    if (folder / REPLACING / MANIFEST).is_file():
+        raise InputError(f"the results of a larger budget are only partly in place in {folder}. Run the study again")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError) as error:

@@ -8,6 +8,22 @@ from typing import NamedTuple
 from fedsim_des.analysis.folder import Folder
 
 
+def _prefixed(name: str, size: float = 1) -> dict[str, float]:
+    return {prefix + name: size * 1000**power for power, prefix in enumerate(["", *"kMGT"])}
+
+
+_SCALES = {
+    "s": {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400},
+    "B": _prefixed("B"),
+    "B/s": _prefixed("bit/s", 1 / 8),
+    "FLOP/s": _prefixed("FLOP/s"),
+    "J": {"mJ": 1e-3} | _prefixed("J"),
+    "W": {"mW": 1e-3} | _prefixed("W"),
+}
+_LEAST = {"min": 1000 / 60, "h": 3, "d": 3}
+"""Fewer of these read better in the unit below."""
+
+
 class TextTable(NamedTuple):
     """Cells as text. The first `labels` columns name a row; the rest hold numbers."""
 
@@ -29,6 +45,22 @@ def number(value: float) -> str:
     if abs(value) < 1e7 and (abs(value) >= 99.95 or value == round(value)):
         return f"{value:.0f}"
     return f"{value:#.3g}"
+
+
+def scale_for(value: float, unit: str) -> tuple[float, str]:
+    """The unit in which a value of the base `unit` reads best, and that unit's size."""
+    steps = _SCALES.get(unit, {unit: 1})
+    fitting = [name for name, size in steps.items() if abs(value) >= size * _LEAST.get(name, 0.9995)]
+    name = fitting[-1] if fitting else next(iter(steps)) if value or unit not in steps else unit
+    return steps[name], name
+
+
+def with_unit(value: float, unit: str) -> str:
+    """A value in a base unit, as a scenario would write it: 3.9e6 bytes a second are `31.2 Mbit/s`."""
+    if not isfinite(value):
+        return "-"
+    size, name = scale_for(value, unit)
+    return f"{number(value / size)} {name}".strip()
 
 
 def percent(share: float) -> str:

@@ -15,6 +15,10 @@ from fedsim_des.core.errors import InputError
 MANIFEST, SPARE_MANIFEST = "manifest.json", "manifest.spare.json"
 INSTANCES = "instances"
 """The folder of each seed's rows and scaler. A file is named by its content, so runs that agree share it."""
+LONGER = "larger-budget"
+"""The folder in which a study is carried on under a larger budget, until that is done."""
+REPLACING = f"{LONGER}/finished"
+"""Where the longer study then is, while its files move into the old ones' places."""
 UNREADABLE = (OSError, pa.ArrowException, SafetensorError)
 
 

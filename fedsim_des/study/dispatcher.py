@@ -4,10 +4,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from fedsim_des.study.executing.time_slice import TimeSlice, crashed
 from fedsim_des.study.executing.workers import Worker, WorkerDiedError
+from fedsim_des.study.planning.plan import Case
 from fedsim_des.study.storing.folder import FolderWriter, Progress
 from fedsim_des.study.storing.parts import SliceResult
 
@@ -25,11 +29,26 @@ def _next_shift(worked: float, overhead: float) -> float:
     return max(FIRST_SLICE, min(LONG_SLICE, worked / 4), min(10 * LONG_SLICE, overhead / OVERHEAD))
 
 
+Listener = Callable[[Case, pa.Table], None]
+"""Is given each new part of `metrics`."""
+
+
+def runs_done(folder: FolderWriter, todo: list[Progress]) -> int:
+    return sum(len(group.seeds) for group in folder.groups) - sum(len(state.group.seeds) for state in todo)
+
+
 class Dispatcher:
-    def __init__(self, folder: FolderWriter, todo: list[Progress], cores: int, show: Callable[[float], None]) -> None:
-        self.folder, self.cores, self.show = folder, cores, show
+    def __init__(
+        self,
+        folder: FolderWriter,
+        todo: list[Progress],
+        cores: int,
+        show: Callable[[float], None],
+        listeners: Sequence[Listener],
+    ) -> None:
+        self.folder, self.cores, self.show, self.listeners = folder, cores, show, listeners
         self.queue = deque(todo)
-        self.runs_done = float(sum(len(group.seeds) for group in folder.groups) - sum(len(s.group.seeds) for s in todo))
+        self.runs_done = float(runs_done(folder, todo))
         self.active: dict[str, float] = {}
         self.unfinished = len(todo)
         self.failure: BaseException | None = None
@@ -87,6 +106,11 @@ class Dispatcher:
             )
             began = time.perf_counter()
             self.folder.commit(state, done)
+            if self.listeners and "metrics" in done.parts:
+                rows = pq.ParquetFile(pa.BufferReader(done.parts["metrics"])).read(use_threads=False)
+                with self.changed:
+                    for listener in self.listeners:
+                        listener(case, rows)
             if done.snapshot is None:
                 with self.changed:
                     self.active.pop(state.group.id, None)

@@ -34,6 +34,10 @@ class SliceResult:
     """The rows of `runs`, once all have ended. The folder encodes them, with the list of the group's files."""
     origins: dict[int, dict[str, bytes]] = field(default_factory=dict)
     """Once all have ended: the rows and the scaler of each seed that the group describes."""
+    computed_by: list[str] = field(default_factory=list)
+    """The engine's backends that took part."""
+    untouched: bool = False
+    """Whether a larger budget would have led to the same snapshot."""
 
 
 class Packer:
@@ -106,9 +110,8 @@ def standard_table(table: str, records: list[tuple], case: Case, plan: Plan) -> 
     """Rows of one of the standard tables, as columns."""
     names = ["seed", *COLUMNS[table], *(case.setup.metrics if table == "metrics" else ())]
     columns = dict(zip(names, zip(*records, strict=True), strict=True))
-    if (
-        case.setup.scenario.problem is None and case.setup.scenario.payload is None
-    ):  # Nothing says how large a vector is.
+    scenario = case.setup.scenario
+    if case.setup.setting.timing_only and not (scenario.problem or scenario.payload):  # A vector has no size.
         columns = {name: values for name, values in columns.items() if not name.startswith("bytes")}
     return pa.table(
         {name: _column(columns.get(name), kind, len(records)) for name, kind in _types(table, plan).items()}
