@@ -55,7 +55,7 @@ def _row(bench: Bench, call: Callable[..., Found], case: Case) -> Iterator[list[
         )
     else:
         scenario = targets.workload(bench, case.workload, own_model=case.own_model)
-        scenario["defaults"]["local_steps"] = bench.size(case.steps, 1)
+        scenario["defaults"]["local_steps"] = case.steps
     found = call("accelerators:duel", scenario=scenario, name=case.accelerator, off=case.off, seconds=bench.size(5, 0))
     label = case.workload + (f", without {' or '.join(case.off)}" if case.off else "")
     if case.accelerator not in found["used"][0]:

@@ -28,12 +28,16 @@ _HEAVY = 2**25
 class Fused(Blockwise):
     """Dense layers. A subclass puts image layers in front of them."""
 
+    for_images = False
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         arrays, instance, chain = self.arrays, context.instance, context.once(_chain)
         built: list[layers.FusedLayer] = []
         shape = (prod(instance.input_shape),) if self.objective.model.flat_input else instance.input_shape
-        if chain and chain[0][0] == "Conv2d" and ("Flatten",) in chain and len(shape) == 3:
+        if self.for_images != (("Flatten",) in chain and chain[0][0] == "Conv2d" and len(shape) == 3):
+            raise UnsuitedError
+        if self.for_images:
             end = chain.index(("Flatten",))
             built, features = self.image_layers(_pooling_first(chain[:end]), shape)
             shape, chain = (features,), chain[end:]
@@ -50,7 +54,7 @@ class Fused(Blockwise):
 
     def image_layers(self, chain: list[Layer], image: tuple[int, ...]) -> tuple[list[layers.FusedLayer], int]:
         """Those that come before the flatten, and the number of features that they give."""
-        raise UnsuitedError
+        raise NotImplementedError
 
     def _arrange(self, built: list[layers.FusedLayer]) -> None:
         self.layers = built

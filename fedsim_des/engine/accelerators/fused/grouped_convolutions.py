@@ -17,6 +17,8 @@ _PER_CHANNEL = ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d", "ReLU", "Tanh", "
 
 
 class GroupedConvolutions(Fused):
+    for_images = True
+
     def image_layers(self, chain: list[models.Layer], image: tuple[int, ...]) -> tuple[list[FusedLayer], int]:
         layer = ImageLayers(self.arrays, chain, image)
         return [layer], layer.features

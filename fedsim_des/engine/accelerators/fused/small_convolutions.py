@@ -21,6 +21,8 @@ from fedsim_des.problems import models
 class SmallConvolutions(Fused):
     """Plain convolutions, ReLU and 2x2 max pooling."""
 
+    for_images = True
+
     def image_layers(self, chain: list[models.Layer], image: tuple[int, ...]) -> tuple[list[FusedLayer], int]:
         if self.xp is not np or not blas.has_small_kernels():
             raise UnsuitedError
