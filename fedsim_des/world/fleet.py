@@ -131,6 +131,11 @@ class Fleet:
         self.notes = list(dict.fromkeys(self.notes))
         present = [part.group for part in self.parts]
         self.has_power = any(group.watts for group in present)
+        self.notes += [
+            f"group '{part.name}' has no `power`, nor has its device in the catalogue, so its energy counts as zero"
+            for part in self.parts
+            if self.has_power and part.group.device and not part.group.watts
+        ]
         self.has_price = any(group.price for group in present)
         self.needs_payload = any(group.is_rate(link) for group in present for link in LINKS) or any(
             np.any(typical.get("price_per_byte", 0)) for typical in self._typical

@@ -120,15 +120,15 @@ class Dropout(Options):
 
 
 class Power(Options):
-    """A client's power in each phase of a job, and between jobs."""
+    """A client's power in each phase of a job, and between jobs. What is left out is its `device`'s, or else 0."""
 
-    compute: Watts = 0
+    compute: Watts | None = None
     """Watts while it computes, `overhead` included."""
-    download: Watts = 0
+    download: Watts | None = None
     """Watts while it downloads, latency and stalls included."""
-    upload: Watts = 0
+    upload: Watts | None = None
     """Watts while it uploads, latency and stalls included."""
-    idle: Watts = 0
+    idle: Watts | None = None
     """Watts while it is online without a job."""
 
 
@@ -195,9 +195,12 @@ class Group(Options):
 
     @property
     def watts(self) -> Power | None:
-        """Its `power`, or else its device's."""
-        measured = self.power is None and self.device and self.device.power
-        return Power.model_validate(measured) if measured else self.power
+        """Its `power`, with a value for every phase."""
+        measured = self.device.power if self.device else {}
+        if self.power is None and not measured:
+            return None
+        given = {phase: value for phase, value in self.power or () if value is not None}
+        return Power.model_validate(dict.fromkeys(Power.model_fields, 0) | measured).model_copy(update=given)
 
     @property
     def compute_unit(self) -> str:

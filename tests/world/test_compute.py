@@ -3,6 +3,7 @@
 import pytest
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import plain
 from fedsim_des.core.operations import Counts, Operations, Pass
 from fedsim_des.world.fleet import Fleet, Server
 from fedsim_des.world.job import Job
@@ -45,6 +46,10 @@ def test_it_follows_the_problem_timing_only_and_is_refused_without_one(timeline)
             timeline(fleet, {"rounds": 1}, clients=2)
 
 
-def test_a_device_supplies_power_unless_it_is_given():
-    (own,), (given,) = groups_of({"device": "raspberry-pi-4"}), groups_of({"device": "raspberry-pi-4", "power": {}})
-    assert (own.watts.compute, given.watts.compute) == (own.device.power["compute"], 0)
+def test_a_device_supplies_the_power_of_each_phase_that_is_not_given():
+    (own,), (given,) = (
+        groups_of({"device": "raspberry-pi-4"} | keys) for keys in ({}, {"power": {"upload": 0, "idle": 2}})
+    )
+    for group in (given, *groups_of(plain(given))):
+        assert (group.watts.compute, group.watts.upload, group.watts.idle) == (own.device.power["compute"], 0, 2)
+    assert (own.watts.compute, own.watts.idle) == (own.device.power["compute"], 0)
