@@ -30,18 +30,18 @@ def grid(rows: pd.DataFrame, column: str) -> pd.DataFrame:
 def draw(accuracy: dict[str, pd.DataFrame], weight: dict[str, pd.DataFrame]) -> Figure:
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     for axes, (method, cells) in zip(figure.subplots(1, 2, sharey=True), accuracy.items(), strict=True):
-        image = axes.imshow(cells, cmap="viridis", vmin=0, vmax=100, aspect="auto")
+        image = axes.imshow(cells, cmap="viridis", vmin=50, vmax=100, aspect="auto")
         for row, defence in enumerate(cells.index):
             for column, attack in enumerate(cells.columns):
                 value = cells.iloc[row, column]
-                style: dict[str, Any] = {"ha": "center", "color": "black" if value > 55 else "white"}
+                style: dict[str, Any] = {"ha": "center", "color": "black" if value > 78 else "white"}
                 axes.text(column, row, f"{value:.0f}", weight="bold", size=11, **style)
                 if attack in weight[method]:
                     axes.text(column, row + 0.33, f"({weight[method].loc[defence, attack]:.0f}%)", size=8, **style)
         axes.set_xticks(range(len(cells.columns)), [name.replace("_", "\n", 1).replace("_", " ") for name in cells])
         axes.set_yticks(range(len(cells)), [name.replace("_", " ") for name in cells.index])
         axes.set(title=method, xlabel="attack")
-    figure.colorbar(image, label="test accuracy (%)")
+    figure.colorbar(image, label="test accuracy (%)", extend="min")
     figure.suptitle("Final test accuracy, and in brackets the attackers' share of the effective weight")
     return figure
 

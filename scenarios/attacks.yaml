@@ -5,6 +5,7 @@ seeds: 3
 
 problem:
   data: digits
+  model: {kind: mlp, hidden: [32]}
   partition: {kind: dirichlet, alpha: 1}
 
 fleet:
@@ -20,7 +21,12 @@ methods:
   fedbuff: {concurrency: 25, buffer: 25}
 
 sweep:
-  fleet.attackers.attack: [null, label_flip, {kind: sign_flip, scale: 5}, noise, {kind: little_is_enough, z: 1.5}]
+  fleet.attackers.attack:
+    - null
+    - label_flip
+    - {kind: sign_flip, scale: 5}
+    - {kind: noise, scale: 50}
+    - {kind: little_is_enough, z: 1.5}
   defaults.combine:
     - sum
     - median

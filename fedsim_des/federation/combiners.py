@@ -80,10 +80,10 @@ class TrimmedMean(Combiner, kind="trimmed_mean"):
     compares_replies = True
 
     share: float = Field(0.2, ge=0, lt=0.5)
-    """The share of the replies that is cut from each end, rounded down."""
+    """The share of the replies that is cut from each end: rounded down, but at least one of three or more."""
 
     def centre(self, vectors: NDArray, weights: Weights, state: dict[str, Any]) -> tuple[Vector, Weights]:
-        return _trimmed(vectors, weights, cut=_rounded_down(self.share * len(vectors)))
+        return _trimmed(vectors, weights, cut=_suspects(self.share, len(vectors)))
 
 
 class _ByDistance(Combiner):
@@ -98,13 +98,13 @@ class Krum(_ByDistance, kind="krum"):
     """The reply with the least sum of squared distances to its n - f - 2 nearest others (Blanchard et al. 2017)."""
 
     share: float = Field(0.2, ge=0, lt=0.5)
-    """f, the attackers that it allows for, as a share of the n replies: rounded down, and at most (n - 3) / 2."""
+    """f, the attackers that it allows for, as a share of the n replies: rounded down, but at least one if n > 2."""
     keep: Count | Literal["auto"] = 1
     """Multi-Krum: the weighted mean of so many of the best replies, and at most n - f. `auto` is n - f."""
 
     def centre(self, vectors: NDArray, weights: Weights, state: dict[str, Any]) -> tuple[Vector, Weights]:
         count, lengths = len(vectors), np.vecdot(vectors, vectors)
-        trusted = count - max(0, min(_rounded_down(self.share * count), (count - 3) // 2))
+        trusted = count - _suspects(self.share, count)
         # Inner products lose close distances to rounding, unless they are taken from a point among the replies.
         squares = _squared_distances(vectors, origin=vectors[np.argsort(lengths)[(count - 1) // 2]])
         scores = np.sort(squares)[:, : 1 + max(1, trusted - 2)].sum(1)
@@ -176,8 +176,9 @@ def _stack(vectors: Iterable[Vector], count: int, only_finite: bool) -> tuple[ND
     return rows[: len(taken)], taken
 
 
-def _rounded_down(count: float) -> int:
-    return int(round(count, 9))
+def _suspects(share: float, count: int) -> int:
+    """Rounding down alone would leave a small cohort with no defence."""
+    return min(max(int(share > 0), int(round(share * count, 9))), (count - 1) // 2)
 
 
 def _lower_median(values: NDArray) -> float:

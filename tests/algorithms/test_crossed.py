@@ -55,6 +55,7 @@ FLEET = {
     ],
     "power": [{"compute": "2W", "download": "1W", "upload": "3W"}, {"compute": "2W", "idle": "0.5W"}],
     "price": [{"per_byte": "0.09/GB", "per_second": "0.5/h"}],
+    "attack": ["label_flip", {"kind": "sign_flip", "scale": 0.5}, {"kind": "noise", "scale": 1}, "little_is_enough"],
 }
 SERVER = {
     "ingress": ["10kB/s"],
@@ -73,6 +74,7 @@ OPTIONS = {
     "quorum": [2],
     "compression": ["top_k", "quantize", "cast"],
     "download_compression": [{"kind": "top_k", "fraction": 0.3}, "cast"],
+    "combine": ["median", "trimmed_mean", {"kind": "krum", "keep": "auto"}, "geometric_median", "centered_clip"],
     "start": ["cheap"],
 }
 """A method takes each of these now and then, if it has the key."""
@@ -138,6 +140,8 @@ def method_of(rng, algorithm, sampler):
     kind = fd.Algorithm.kinds[algorithm]
     own = {key: rng.choice(values) for key, values in OPTIONS.items() if key in kind.model_fields}
     own = {key: value for key, value in own.items() if rng.random() < 0.3}
+    if kind.applies_replies_alone:
+        own.pop("combine", None)
     if sampler:
         own["sampler"] = {"kind": sampler, **SAMPLER_OPTIONS.get(sampler, {})}
     if sampler == "adaptive" and "concurrency" in kind.model_fields:
