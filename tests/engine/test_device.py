@@ -71,9 +71,9 @@ def test_wrong_gradients_on_the_device_are_refused(kit, monkeypatch, factor):
     engine = Engine(Objective(), instance, "cpu:0")
     backend = engine.backends["fused"]
 
-    def faulty(at, batch, *rest, right=backend.add_gradient):
+    def faulty(at, batch, *rest, right=backend.gradient):
         return right(at, batch._replace(weights=factor * batch.weights), *rest)
 
-    monkeypatch.setattr(backend, "add_gradient", faulty)
+    monkeypatch.setattr(backend, "gradient", faulty)
     with pytest.raises(DeviceError, match="client 0's first step"):
         engine.run([Task(instance, 0, 0, 0, Descend(engine.initial(0)[0], 5, 0.1, 4))])

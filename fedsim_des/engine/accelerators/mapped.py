@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from fedsim_des.engine.backend import Context, UnsuitedError
 from fedsim_des.engine.blockwise.blocks import Block
 from fedsim_des.engine.blockwise.primitives import Batch, Stack
 from fedsim_des.engine.blockwise.runner import Blockwise
-from fedsim_des.engine.reference.autograd import add
+from fedsim_des.engine.reference.autograd import write
 from fedsim_des.engine.reference.modules import Trial, batch_norms
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.models import trainable, travelling_buffers
@@ -71,10 +70,8 @@ class Mapped(Blockwise):
 
         return vmap(lane)(parts, x.expand(len(y), *x.shape[1:]), y)
 
-    def add_gradient(
-        self, at: Stack, batch: Batch, into: Stack, keep: Any = None, losses: bool = False, train: bool = True
-    ) -> Any:
+    def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
         parts, tensor = [part.detach().requires_grad_() for part in at.parts], self.arrays.tensor
         found = self._losses(parts, tensor(batch.x), tensor(batch.targets))
-        add(into, torch.autograd.grad(found, parts, tensor(batch.weights), allow_unused=True), keep)
+        write(torch.autograd.grad(found, parts, tensor(batch.weights), allow_unused=True), out)
         return self.arrays.from_tensor(found.detach()) if losses else None

@@ -62,16 +62,14 @@ class ClosedForm(Blockwise):
             found = self._merged[instance] = Instance(train, offsets, instance.shares, "quadratic", instance.outputs)
         return found
 
-    def add_gradient(
-        self, at: Stack, batch: Batch, into: Stack, keep: Array = None, losses: bool = False, train: bool = True
-    ) -> Array:
+    def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
         found = self.outputs(at, batch.x) if losses else None
         slopes = at.flat[:, None] - batch.x[:, :, 1]
         slopes *= batch.x[:, :, 0]
-        flat = into.flat
-        if keep is not None:
-            flat *= keep
-        flat += slopes[:, 0] * batch.weights if slopes.shape[1] == 1 else (batch.weights[:, None] @ slopes)[:, 0]
+        if slopes.shape[1] == 1:
+            self.xp.multiply(slopes[:, 0], batch.weights, out=out.flat)
+        else:
+            out.flat[:] = (batch.weights[:, None] @ slopes)[:, 0]
         return found
 
     def outputs(self, at: Stack, x: Array) -> Array:

@@ -7,11 +7,11 @@ from torch import Tensor
 from fedsim_des.engine.arrays import Array
 from fedsim_des.engine.backend import Context
 from fedsim_des.engine.blockwise.primitives import Batch, Stack
-from fedsim_des.engine.reference.autograd import Gradients, Reference
+from fedsim_des.engine.reference.autograd import Gradients, Reference, write
 
 
 class Shortcuts(Reference):
-    """Holds the engine's only private calls into torch that are there for speed."""
+    """Holds the engine's only private call into torch that is there for speed."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -21,24 +21,19 @@ class Shortcuts(Reference):
         self.plain_classifier = logits and outputs.dtype in (torch.float32, torch.float64)
         """Whether the loss's gradient is the softmax less the truth."""
         self._run_backward = torch.autograd.Variable._execution_engine.run_backward
-        self._add_each = torch._foreach_add_
 
-    def add_gradient(
-        self, at: Stack, batch: Batch, into: Stack, keep: Array = None, losses: bool = False, train: bool = True
-    ) -> Array:
+    def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
         filled = batch.filled
         plain = self.plain_classifier and not (self.criterion.met_padding and (batch.targets < 0).any())
         # In training, though not in evaluation, all rows of a batch weigh the same.
         if losses or not (filled and train and plain):
-            return super().add_gradient(at, batch, into, keep, losses, train)
+            return super().gradient(at, batch, out, losses, train)
         outputs = self.call(at, batch.x[0, :filled], train)
         errors = outputs.detach().softmax(1)
-        errors.numpy()[np.arange(filled), batch.targets[0, :filled]] -= 1
-        gradients = self.pull_back(outputs, errors)
-        if keep is not None:
-            into.flat[:] *= keep
-        if used := [pair for pair in zip(into.parts, gradients, strict=True) if pair[1] is not None]:
-            self._add_each(*zip(*used, strict=True), alpha=batch.weights.item(0))
+        values = errors.numpy()
+        values[np.arange(filled), batch.targets[0, :filled]] -= 1
+        values *= batch.weights.item(0)
+        write(self.pull_back(outputs, errors), out)
         return None
 
     def pull_back(self, values: Tensor, weights: Tensor) -> Gradients:

@@ -35,7 +35,7 @@ def batches_for(backend: Primitives, tasks: Sequence[Task]) -> "Batches":
     rows = [task.instance.rows_of(task.client) for task in tasks]
     sizes = [len(own) for own in rows]
     whole = all((task.work.batch_size or size) >= size for task, size in zip(tasks, sizes, strict=True))
-    return (_Held if whole and max(sizes) <= backend.piece else _Drawn)(backend, tasks, rows, sizes)
+    return (_Whole if whole and max(sizes) <= backend.piece else _Drawn)(backend, tasks, rows, sizes)
 
 
 class Batches:
@@ -52,8 +52,8 @@ class Batches:
         self.backend, self.arrays = backend, backend.arrays
         self.calls = [calls(task) for task in tasks]
 
-    def phases(self, scale: NDArray | float = 1.0) -> Iterator[Phase]:
-        """A batch's weights give its loss, times its lane's `scale`."""
+    def phases(self) -> Iterator[Phase]:
+        """A batch's weights give its loss."""
         first, real = 0, _count(self.width) < self.filled[:, :, None]
         counted, divisor = real, np.maximum(self.filled, 1)
         if self.masses is not None:
@@ -64,7 +64,7 @@ class Batches:
                 real = counted > 0
         if self.backend.criterion.adds_samples:
             divisor = np.ones_like(divisor)
-        weights = self.arrays.floats(real * (scale / divisor)[:, :, None])
+        weights = self.arrays.floats(real * (1 / divisor)[:, :, None])
         real = self.arrays.put(counted)
         for lanes in range(len(self.calls), 0, -1):
             while first < self.calls[lanes - 1]:
@@ -89,7 +89,7 @@ class Batches:
         raise NotImplementedError
 
 
-class _Held(Batches):
+class _Whole(Batches):
     """Every step reads all of each client's rows, so they are gathered once."""
 
     def __init__(self, backend: Primitives, tasks: Sequence[Task], rows: list[Indices], sizes: list[int]) -> None:

@@ -7,12 +7,9 @@ import numpy as np
 
 from fedsim_des.core.work import SGD, Adam, Descend, LocalOptimizer, Result, Statistic, Vector
 from fedsim_des.engine.arrays import Array
-from fedsim_des.engine.backend import Backend
 from fedsim_des.engine.blockwise.batches import batches_for
 from fedsim_des.engine.blockwise.primitives import Batch, Primitives, Stack
 from fedsim_des.engine.task import Task
-
-_PLAIN = (None, SGD.model_validate({}))
 
 
 def losses(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
@@ -47,10 +44,10 @@ def descents(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
     """The jobs come longest first, and agree in optimizer, `best` and statistics. `recentre` is already in `shift`."""
     works: list[Any] = [task.work for task in tasks]
     batches, tally = batches_for(backend, tasks), _Tally(backend, len(tasks), works[0].statistics)
-    descent = _Descent(backend, works, tally, whole=batches.width <= backend.piece)
+    descent = _Descent(backend, works, tally)
     ends = descent.y.flat if descent.best is None else descent.best
     backend.begin(tasks)
-    for phase in batches.phases(np.array([-work.lr for work in works]) if descent.folded else 1.0):
+    for phase in batches.phases():
         descent.narrow(phase.lanes)
         for pieces in phase.steps:
             descent.step(pieces)
@@ -58,18 +55,20 @@ def descents(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
     return tally.report([Result(x, buffers=backend.buffers()) for x in backend.arrays.vectors(ends)], batches.calls)
 
 
-def is_affine(backend: Backend, work: Descend) -> bool:
-    """Whether each iterate is a fixed combination of the last one, the data's gradient, the shift and the anchor."""
-    return work.optimizer in _PLAIN and not (work.best or backend.objective.penalty)
-
-
 def _gradient(backend: Primitives, at: Stack, pieces: Iterable[Batch], into: Stack, tally: "_Tally | None") -> None:
-    backend.regulariser_gradient(at.flat, into.flat)
-    for batch in pieces:
-        if tally and tally.wants_losses:
-            tally.pending.append(backend.add_gradient(at, batch, into, losses=True))
-        else:
-            backend.add_gradient(at, batch, into)
+    """Of the clients' objectives: the loss on all pieces of a minibatch, and the regularisation."""
+    flat, objective, wanted = into.flat, backend.objective, bool(tally and tally.wants_losses)
+    for index, batch in enumerate(pieces):
+        earlier = flat + 0 if index else None
+        found = backend.gradient(at, batch, into, wanted)
+        if index:
+            flat += earlier
+        if tally and wanted:
+            tally.pending.append(found)
+    if objective.l2:
+        flat += objective.l2 * at.flat
+    if objective.penalty:
+        flat += objective.penalty.gradient(at.flat, backend.xp)
     if tally and tally.wants_norms:
         tally.norms.append(backend.squared_norms(into.flat))
 
@@ -80,13 +79,12 @@ class _Descent:
     shift: Array = None
     prox: Array = None
     anchor: Array = None
-    keep: Array = None
     best: Array = None
     shortest: Array = None
     velocity: Array
     variance: Array
 
-    def __init__(self, backend: Primitives, works: Sequence[Descend], tally: "_Tally", whole: bool) -> None:
+    def __init__(self, backend: Primitives, works: Sequence[Descend], tally: "_Tally") -> None:
         arrays, first = backend.arrays, works[0]
         self.backend, self.tally, self.count = backend, tally, 0
         self.optimizer: LocalOptimizer | None = first.optimizer
@@ -100,20 +98,7 @@ class _Descent:
             self.anchor = arrays.stack([work.start if work.anchor is None else work.anchor for work in works])
         if first.best:
             self.best = self.y.flat + 0
-        self.folded = whole and is_affine(backend, first) and not tally.wants_norms
-        """Whether a step is `y = keep * y - lr * (the data's gradient) - shift`, with no gradient in memory."""
-        if self.folded:
-            self._fold(works)
-        self.bracket = self.y if self.folded else backend.bind(arrays.aligned(len(works), backend.size))
-
-    def _fold(self, works: Sequence[Descend]) -> None:
-        l2 = self.backend.objective.l2
-        if l2 or self.prox is not None:
-            self.keep = self.backend.arrays.column([1 - work.lr * (l2 + work.prox) for work in works])
-        if self.prox is not None:
-            self.shift = (0 if self.shift is None else self.shift) - self.prox * self.anchor
-        if self.shift is not None:
-            self.shift *= self.lr
+        self.bracket = backend.bind(arrays.aligned(len(works), backend.size))
 
     def narrow(self, lanes: int) -> None:
         """Leave the finished lanes where they are."""
@@ -125,14 +110,8 @@ class _Descent:
                     setattr(self, name, value[:lanes])
 
     def step(self, pieces: Sequence[Batch]) -> None:
+        """The descent rule, as `Descend` states it."""
         y, bracket = self.y.flat, self.bracket.flat
-        if self.folded:
-            losses = self.backend.add_gradient(self.y, pieces[0], self.y, self.keep, self.tally.wants_losses)
-            if losses is not None:
-                self.tally.pending.append(losses)
-            if self.shift is not None:
-                y -= self.shift
-            return
         _gradient(self.backend, self.y, pieces, self.bracket, self.tally)
         if self.shift is not None:
             bracket += self.shift

@@ -123,9 +123,9 @@ class Evaluator:
         rows = None if reader.consecutive else arrays.put(reader.split.rows)
         columns = defaultdict(list)
         if GRADIENT in wanted:
-            gradient = backend.bind(backend.xp.zeros_like(at.flat))
+            gradient, total = backend.bind(arrays.empty(*at.flat.shape)), backend.xp.zeros_like(at.flat)
             weights = arrays.floats([each.objective.weights for each in readers])
-            columns[GRADIENT].append(gradient.flat)
+            columns[GRADIENT].append(total)
         for start in part:
             end = min(start + part.step, part.stop)
             span = slice(reader.start + start, reader.start + end)
@@ -133,7 +133,8 @@ class Evaluator:
             x, y = x[None], backend.xp.stack([y] * lanes) if lanes > 1 else y[None]
             if GRADIENT in wanted:
                 batch = Batch(x, backend.encode(y[None])[0], weights[:, start:end], end - start)
-                columns["loss"].append(backend.add_gradient(at, batch, gradient, losses="loss" in wanted, train=False))
+                columns["loss"].append(backend.gradient(at, batch, gradient, losses="loss" in wanted, train=False))
+                total += gradient.flat
                 if wanted <= {GRADIENT, "loss"}:
                     continue
             outputs = backend.outputs(at, x)
@@ -184,12 +185,13 @@ class Evaluator:
         backend, arrays, split = self.backend, self.backend.arrays, reader.split
         backend.begin_evaluation(point[2])
         at = backend.bind(arrays.stack([point[1]]))
-        gradient = backend.bind(backend.xp.zeros_like(at.flat))
+        gradient, total = backend.bind(arrays.empty(*at.flat.shape)), backend.xp.zeros_like(at.flat)
         for rows in reader.groups(pooled=False):
             x, y = (arrays.put(array[split.rows[rows]])[None] for array in (split.x, split.y))
             batch = Batch(x, y, arrays.floats([reader.objective.factors[rows]]), x.shape[1])
-            backend.add_gradient(at, batch, gradient, train=False)
-        return arrays.get(gradient.flat)[0]
+            backend.gradient(at, batch, gradient, train=False)
+            total += gradient.flat
+        return arrays.get(total)[0]
 
 
 def _joined(pieces: list[Any], reader: SplitReader) -> Any:

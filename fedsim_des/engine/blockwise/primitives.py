@@ -22,8 +22,6 @@ class Stack(NamedTuple):
     """(lanes, parameters)"""
     parts: Sequence[Array] = ()
     """Views of `flat`, one for each tensor of the model."""
-    scratch: Any = None
-    """The backend's own working memory."""
 
 
 def spans(shapes: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
@@ -101,10 +99,8 @@ class Primitives(Backend):
         """Targets of shape (steps, lanes, width, ...), in the form that this backend reads at each step."""
         return y
 
-    def add_gradient(
-        self, at: Stack, batch: Batch, into: Stack, keep: Array = None, losses: bool = False, train: bool = True
-    ) -> Array:
-        """Set `into` to `keep * into` plus the gradient of the weighted losses. `into` may be `at`.
+    def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
+        """Write the gradient of the weighted losses into `out`.
 
         Returns the per-sample losses (lanes, width) if they are asked for.
         """
@@ -128,8 +124,3 @@ class Primitives(Backend):
 
     def squared_norms(self, flat: Array) -> Array:
         return (np if self.xp is np else self.xp.linalg).vecdot(flat, flat)
-
-    def regulariser_gradient(self, flat: Array, out: Array) -> None:
-        self.xp.multiply(flat, self.objective.l2, out=out)
-        if self.objective.penalty:
-            out += self.objective.penalty.gradient(flat, self.xp)

@@ -69,12 +69,10 @@ class Reference(Blockwise):
                 return own.module(x)
         return own.module(x)
 
-    def add_gradient(
-        self, at: Stack, batch: Batch, into: Stack, keep: Array = None, losses: bool = False, train: bool = True
-    ) -> Array:
+    def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
         tensor, filled = self.arrays.tensor, batch.filled
         padded = self.xp.zeros_like(batch.weights) if losses else None
-        gradients: Gradients = ()
+        gradients: Gradients = [None] * len(out.parts)
         if filled:
             # cuDNN's recurrent layers have no backward pass in evaluation mode.
             with nullcontext() if train or not self.recurrent else torch.backends.cudnn.flags(enabled=False):
@@ -83,7 +81,7 @@ class Reference(Blockwise):
             gradients = self.pull_back(found, tensor(batch.weights[0, :filled]))
             if padded is not None:
                 padded[0, :filled] = self.arrays.from_tensor(found.detach())
-        add(into, gradients, keep)
+        write(gradients, out)
         return padded
 
     def pull_back(self, values: Tensor, weights: Tensor) -> Gradients:
@@ -137,9 +135,6 @@ class Reference(Blockwise):
         return self.arrays.on_host and not self.random and self.size + width * self.trial.values >= 200_000
 
 
-def add(into: Stack, gradients: Gradients, keep: Array) -> None:
-    if keep is not None:
-        into.flat[:] *= keep
-    for part, gradient in zip(into.parts, gradients, strict=False):
-        if gradient is not None:
-            part.add_(gradient)
+def write(gradients: Gradients, out: Stack) -> None:
+    for part, gradient in zip(out.parts, gradients, strict=True):
+        part.zero_() if gradient is None else part.copy_(gradient.to_dense() if gradient.is_sparse else gradient)

@@ -4,7 +4,6 @@ With AVX-512 it multiplies small matrices where they lie. Larger ones it first c
 takes as long as the arithmetic when one side is only a minibatch wide. So such products are cut into small tiles.
 """
 
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -62,28 +61,3 @@ def product(a: NDArray, b: Any, out: NDArray) -> NDArray:
     if whole < rows:
         np.matmul(a[..., whole:, :], b, out[..., whole:, :])
     return out
-
-
-@cache
-def gemm(dtype: np.dtype) -> Callable[..., Any]:
-    from scipy.linalg.blas import get_blas_funcs
-
-    return get_blas_funcs("gemm", dtype=dtype)
-
-
-def can_accumulate(dtype: np.dtype) -> bool:
-    """Whether a large matrix is best updated where it lies."""
-    return has_small_kernels() and bool(gemm(dtype))
-
-
-def accumulate(a: NDArray, b: NDArray, out: NDArray, keep: Any) -> None:
-    """`out[:] = keep * out + a @ b` in one pass over `out`, which NumPy cannot do. `keep` may be one for each lane."""
-    multiply, (lanes, rows, columns) = gemm(out.dtype), out.shape
-    tile = _tile(rows, a.shape[2], columns, False) if a.shape[2] <= _NARROW else rows
-    # BLAS is column-major, so it is given the transposed product.
-    for lane, factor in enumerate(keep.ravel().tolist() if isinstance(keep, np.ndarray) else [keep] * lanes):
-        left, right, result = b[lane % len(b)].T, a[lane].T, out[lane].T
-        left = np.asfortranarray(left)
-        for start in range(0, rows, tile):
-            part = slice(start, start + tile)
-            multiply(1.0, left, right[:, part], factor, result[:, part], False, False, True)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from fedsim_des.engine.accelerators.fused import blas, heads, layers
+from fedsim_des.engine.accelerators.fused import heads, layers
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.backend import Context, UnsuitedError
 from fedsim_des.engine.blockwise.primitives import Batch, Stack, spans
@@ -41,7 +40,13 @@ class Fused(Blockwise):
             end = chain.index(("Flatten",))
             built, features = self.image_layers(_pooling_first(chain[:end]), shape)
             shape, chain = (features,), chain[end:]
-        self._arrange(_with_dense(built, arrays, chain, shape))
+        self.layers = _with_dense(built, arrays, chain, shape)
+        self.shapes: list[tuple[int, ...]] = []
+        for layer in built:
+            layer.slot = len(self.shapes)
+            self.shapes += layer.shapes
+        self.bounds = spans(self.shapes)
+        self.size = self.bounds[-1][1]
         self.head = _head(self.objective, arrays, self.criterion, instance, built[-1].values)
         self.products = sum(layer.products for layer in built)
         self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
@@ -56,25 +61,6 @@ class Fused(Blockwise):
         """Those that come before the flatten, and the number of features that they give."""
         raise NotImplementedError
 
-    def _arrange(self, built: list[layers.FusedLayer]) -> None:
-        self.layers = built
-        self.shapes: list[tuple[int, ...]] = []
-        # `accumulate` holds Python's lock, which costs the threads of a convolutional network more than it saves.
-        large = 2**14 if isinstance(built[0], layers.Dense) else 2**18
-        for layer in built:
-            matrix = isinstance(layer, layers.Dense) and layer.values > 1
-            layer.in_place = (
-                matrix and layer.products >= large and self.xp is np and blas.can_accumulate(self.arrays.dtype)
-            )
-            layer.slot = len(self.shapes)
-            self.shapes += layer.shapes
-        self.bounds = spans(self.shapes)
-        self.size = self.bounds[-1][1]
-        in_place = {layer.slot for layer in built if layer.in_place}
-        runs = [list(run) for alone, run in groupby(range(len(self.shapes)), in_place.__contains__) if not alone]
-        self.summed = [slice(self.bounds[run[0]][0], self.bounds[run[-1]][1]) for run in runs]
-        """The stretches of the vector whose gradient is written to scratch memory and then added."""
-
     def lanes(self, width: int) -> int:
         need = 2 * self.size + width * self.values
         # Each call's fixed cost weighs more than the cache, up to a few lanes.
@@ -87,12 +73,8 @@ class Fused(Blockwise):
         return self.arrays.on_host and self.lanes(width) * width * self.products >= _HEAVY
 
     def bind(self, flat: Array) -> Stack:
-        spare = self.arrays.empty(*flat.shape)
-        return Stack(flat, self._parts(flat), (self._parts(spare), [(flat[:, s], spare[:, s]) for s in self.summed]))
-
-    def _parts(self, flat: Array) -> list[Array]:
         places = zip(self.bounds, self.shapes, strict=True)
-        return [flat[:, start:end].reshape(-1, *shape) for (start, end), shape in places]
+        return Stack(flat, [flat[:, start:end].reshape(-1, *shape) for (start, end), shape in places])
 
     def encode(self, y: Array) -> Array:
         return self.head.encode(y)
@@ -104,23 +86,13 @@ class Fused(Blockwise):
             passed.append((layer, kept))
         return x, passed
 
-    def add_gradient(
-        self, at: Stack, batch: Batch, into: Stack, keep: Array = None, losses: bool = False, train: bool = True
-    ) -> Array:
+    def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
         delta, passed = self._forward(at.parts, batch.x, True)
         found = self.head(delta.swapaxes(0, 1), batch.targets, batch.weights, losses)
-        spare, sums = into.scratch
         while passed:
             layer, kept = passed.pop()
-            layer.gradient(kept, delta, spare)
-            below = layer.backward(at.parts, kept, delta) if passed else None
-            if layer.in_place:  # Only now, as `backward` reads the old weights.
-                layer.accumulate(kept, delta, into.parts, 1.0 if keep is None else keep)
-            delta = below
-        for stretch, gradient in sums:
-            if keep is not None:
-                stretch *= keep
-            stretch += gradient
+            layer.gradient(kept, delta, out.parts)
+            delta = layer.backward(at.parts, kept, delta) if passed else None
         return found
 
     def outputs(self, at: Stack, x: Array) -> Array:

@@ -24,8 +24,6 @@ class FusedLayer:
     """The multiplications for one sample's output."""
     bias = False
     uses_torch = False
-    in_place = False
-    """Whether `accumulate` handles its first parameter, which `gradient` then leaves out."""
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays, self.xp = arrays, arrays.xp
@@ -40,9 +38,6 @@ class FusedLayer:
 
     def gradient(self, kept: Any, delta: Array, out: Parts) -> None:
         """Write the gradient of its parameters."""
-
-    def accumulate(self, kept: Any, delta: Array, into: Parts, keep: Array) -> None:
-        raise NotImplementedError
 
 
 class Dense(FusedLayer):
@@ -69,13 +64,9 @@ class Dense(FusedLayer):
         return self.product(parts[self.slot].mT, delta, memory.swapaxes(0, 1))
 
     def gradient(self, kept: Array, delta: Array, out: Parts) -> None:
-        if not self.in_place:
-            self.matmul(delta, kept.mT, out[self.slot])
+        self.matmul(delta, kept.mT, out[self.slot])
         if self.bias:
             self.matmul(delta, self.arrays.ones(delta.shape[2]), out[self.slot + 1])
-
-    def accumulate(self, kept: Array, delta: Array, into: Parts, keep: Array) -> None:
-        blas.accumulate(delta, kept.mT, into[self.slot], keep)
 
 
 def _torch_product(a: Array, b: Array, out: Array) -> Array:
