@@ -106,7 +106,11 @@ def treatment_notes(cases: Iterable[Case]) -> list[str]:
 
 def _treatment(case: Case) -> Manifest:
     """A method's rules, its search, and the keys of `defaults` that its algorithm does not take."""
-    taken = {"algorithm", "tune", *type(case.method).model_fields}
+    # A method passes over these only where a choice of its own, such as `local_epochs`, takes their place.
+    replaced = {"cohort", "over_selection", "local_steps", "local_epochs", "beta"} & type(
+        case.method
+    ).model_fields.keys()
+    taken = {"algorithm", "tune", *replaced, *case.method.model_fields_set}
     ignored = [key for key in case.setup.scenario.defaults if key not in taken]
     return case.method.describe() | {"tuning": case.tuning, "ignored_defaults": ignored}
 
