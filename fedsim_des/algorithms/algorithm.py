@@ -13,6 +13,8 @@ from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.combiners import Combiner, Sum
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.pipeline import Seams
+from fedsim_des.federation.privacy import Privacy
+from fedsim_des.federation.secure import SecureAggregation
 from fedsim_des.federation.setting import Setting
 
 
@@ -29,6 +31,11 @@ class Algorithm(Component, family="algorithm"):
     kind_key = "algorithm"
     applies_replies_alone: ClassVar[bool] = False
     """Whether one reply by itself moves the model, so that a combiner has no others to compare it with."""
+    needs_each_reply: ClassVar[bool] = False
+    """Whether it reads more of its replies than the sum of their updates, which `privacy` and `secure_aggregation`
+    hide. Such a method is refused when it first does so; this has it refused at load."""
+    sums_one_cohort: ClassVar[bool] = True
+    """False if the replies of one update were sent at different times, and so share no masks."""
     self_contained: ClassVar[bool] = False
     """Whether it brings its own data and model, and ends by itself. It then needs no `problem`, its state holds the
     last round's `metrics` and an empty `x`, and a run of it is made alone and is not saved before it has ended."""
@@ -39,6 +46,10 @@ class Algorithm(Component, family="algorithm"):
     """Shrinks each download."""
     combine: Combiner | None = None
     """How weighted replies become one vector; by default their sum. The model's buffers go through it too."""
+    privacy: Privacy | None = None
+    """Clips each update and adds noise to their sum. It adds `epsilon` to the tables, and allows `stop.epsilon`."""
+    secure_aggregation: SecureAggregation | None = None
+    """Pays for hiding each update from the server: the exchanges, bytes, time and rounding. `{}` takes the defaults."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # A user's method may have the name of a seam's key, and is then no option.
@@ -75,7 +86,41 @@ class Algorithm(Component, family="algorithm"):
             name = combiner.kind or type(combiner).__name__
             cause = f"{self.describe()['algorithm']} applies each reply alone, so {name} has none to compare it with"
             raise InputError(f"{cause}: use fedbuff or a synchronous method", ("combine",))
-        return Seams(chain("download_compression"), chain("compression"), combiner)
+        privacy = self.privacy if isinstance(self.privacy, Privacy) else None
+        secure = self.secure_aggregation if isinstance(self.secure_aggregation, SecureAggregation) else None
+        seams = Seams(
+            chain("download_compression"), chain("compression"), combiner, privacy, secure, self.weight_under_privacy()
+        )
+        if seams.sealed:
+            self._check_sealed(seams)
+        return seams
+
+    def weight_under_privacy(self) -> float | None:
+        """The largest weight of a reply under `privacy`, if that is fixed. Otherwise each sum's own largest counts."""
+        return None
+
+    def reader_of_replies(self) -> str | None:
+        """The part of this method that needs each reply alone, if any."""
+        return self.describe()["algorithm"] if self.needs_each_reply or self.applies_replies_alone else None
+
+    def _check_sealed(self, seams: Seams) -> None:
+        key, combiner = "privacy" if seams.privacy else "secure_aggregation", seams.combiner
+        if reader := self.reader_of_replies():
+            raise InputError(f"{reader} needs each reply alone, and `{key}` shows only the sum of updates", (key,))
+        if seams.privacy and seams.privacy.epsilon and self.reads_numbers():
+            cause = (
+                "the noise for an epsilon comes from a timing-only run, which this method's `reads_numbers` rules out"
+            )
+            raise InputError(f"{cause}: give `noise`, and `stop.epsilon`", ("privacy", "epsilon"))
+        if type(combiner) is not Sum:
+            name = combiner.kind or type(combiner).__name__
+            raise InputError(f"`combine: {name}` needs each reply alone, and `{key}` shows only their sum", (key,))
+        if seams.secure and not self.sums_one_cohort:
+            cause = f"{self.describe()['algorithm']} adds up replies that were asked for apart, and share no masks"
+            raise InputError(f"{cause}: `secure_aggregation` needs rounds such as fedavg's", ("secure_aggregation",))
+        if seams.secure and seams.up:
+            cause = "masks fill every entry, so `secure_aggregation` cannot carry what `compression` makes"
+            raise InputError(f"{cause}: lower its `bits` instead", ("secure_aggregation",))
 
     def as_run(self) -> Any:
         """What a run calls `init` and `step` on: the method itself, unless something has to train before it."""

@@ -16,6 +16,9 @@ class FedBuff(Asynchronous, kind="fedbuff"):
     server_optimizer: ServerOptimizer = "sgd"  # type: ignore[assignment]
     """How the server applies the mean update."""
 
+    def weight_under_privacy(self) -> float:
+        return 1 / self.buffer
+
     async def step(self, state: AsyncState, fed: Federation) -> AsyncState:
         replies = await self.collect(state, fed, self.buffer)
         await fed.use(replies)

@@ -27,6 +27,8 @@ class FedDyn(Rounds, kind="feddyn"):
     its h_i as it was. The h_i of a client that leaves for good stays in the mean, and the model drifts along it.
     """
 
+    needs_each_reply = True
+
     prox: float = Field(1, gt=0)
     """FedDyn's alpha."""
     start: Literal["full", "cheap"] = "full"

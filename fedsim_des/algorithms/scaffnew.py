@@ -28,6 +28,8 @@ class Scaffnew(FullParticipation, kind="scaffnew"):
     so a round waits for offline clients, and asks lost ones again, charged.
     """
 
+    needs_each_reply = True
+
     probability: float = Field(0.1, ge=1e-6, le=1)
     """p: a round has 1 / p local steps on average."""
     batch_size: Count | Literal["full"] = "full"

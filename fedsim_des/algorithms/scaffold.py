@@ -38,6 +38,8 @@ class Scaffold(Rounds, kind="scaffold"):
     The c_i of a client that leaves for good stays in c, and the model drifts along it.
     """
 
+    needs_each_reply = True
+
     option: Annotated[Literal[1, 2], BeforeValidator(_arabic)] = 2
     """1 (or I): c_i becomes the exact `grad f_i(x)`. 2 (or II): it becomes `c_i - c + (x - y) / (steps lr)`."""
     charge: Literal["textbook", "paper"] = "textbook"

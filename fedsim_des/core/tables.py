@@ -19,6 +19,7 @@ _TOTALS = {
     "energy": ("float64", "Joules, with jobs in flight, idle clients and the server; missing without `power`"),
     "money": ("float64", "Money, jobs in flight included; missing without `price`"),
     "bytes": ("float64", "Bytes moved, down and up, jobs in flight included"),
+    "epsilon": ("float64", "That of the worst-off client, at the method's `delta`; missing without `privacy`"),
 }
 
 COLUMNS: dict[str, dict[str, tuple[str, str]]] = {

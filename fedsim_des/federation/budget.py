@@ -76,6 +76,7 @@ class Totals(NamedTuple):
     energy: float | None
     money: float | None
     bytes: float
+    epsilon: float | None
 
 
 class Stop(Options):
@@ -93,6 +94,8 @@ class Stop(Options):
     """Money under the fleet's `price`. No contact is made once it is spent."""
     bytes: Annotated[Size, Positive] | None = None
     """Bytes moved, down and up. No contact is made once they are spent."""
+    epsilon: float | None = Field(None, gt=0)
+    """The epsilon of methods with `privacy`. An update that would exceed it is not made."""
     at_target: bool = False
     """Stop when the target is reached."""
 

@@ -15,7 +15,7 @@ from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Buffers, Declared, Loss, Work
 from fedsim_des.federation.budget import ROUNDING, Tariff, Totals
 from fedsim_des.federation.ledger import Ledger, Rows
-from fedsim_des.federation.pipeline import Pipeline
+from fedsim_des.federation.pipeline import Pipeline, Traffic
 from fedsim_des.federation.records import Ids, Reply, RunEnded, Strategy
 from fedsim_des.federation.roster import Roster
 from fedsim_des.federation.setting import Setting
@@ -34,6 +34,9 @@ class Order(NamedTuple):
     up: float | None
     """Each job's traffic in model-sized vectors; None is what the work itself needs."""
     buffers: Buffers
+    extra: Traffic | None = None
+    """What secure aggregation adds to each job."""
+    protocol: bool = False
 
 
 FEW_IN_FLIGHT = 8
@@ -73,6 +76,10 @@ class Exchange:
         self.roster = Roster(world, shares)
         self.state = ExchangeState(Ledger(seed))
         self.budgets = setting.stop.budgets()
+        if pipeline.is_private:
+            self.state.ledger.epsilon = 0.0
+        else:
+            self.budgets.pop("epsilon", None)
         self._tariff = Tariff(setting.costs, seed)
         self._horizon = None if setting.stop.time is None else ticks(setting.stop.time)
         self._metered = not self.budgets.keys().isdisjoint({"energy", "money", "bytes"})
@@ -89,7 +96,7 @@ class Exchange:
 
     def send(self, clients: list[int], strategy: Strategy, order: Order, finish_by: int | None = None) -> list[Reply]:
         """Make one contact with available clients."""
-        state, now, (work, down, up, buffers) = self.state, self.world.now, order
+        state, now, (work, down, up, buffers, extra, protocol) = self.state, self.world.now, order
         if self._metered or (self._horizon is not None and now >= self._horizon):
             self.check_budgets(self.totals(), ignore="cost")
         works = [work(client) for client in clients] if callable(work) else [work] * len(clients)
@@ -107,8 +114,11 @@ class Exchange:
                 size_down, size_up, seconds, download = self.pipeline.traffic(
                     client, each, buffers, down, up, state.round
                 )
+                if extra:
+                    size_down, size_up = size_down + extra.bytes_down, size_up + extra.bytes_up
+                    seconds += extra.seconds
                 last, forward = each, each.forward if type(each) is Declared else type(each) is Loss
-            job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds)
+            job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds, protocol)
             replies.append(Reply(client, each, job, contact, buffers, download))
         state.flight.update(enumerate(replies, first))
         self.world.start([reply.job for reply in replies])
@@ -251,18 +261,20 @@ class Exchange:
         skip = quick and len(self.state.flight) > FEW_IN_FLIGHT and not self._metered
         moved, energy, money = (math.nan,) * 3 if skip else self.world.totals()
         ledger = self.state.ledger
-        return Totals(self.state.round, self.world.now / NS, ledger.cost, ledger.local_cost, energy, money, moved)
+        round, time = self.state.round, self.world.now / NS
+        return Totals(round, time, ledger.cost, ledger.local_cost, energy, money, moved, ledger.epsilon)
 
     def remember_totals(self) -> None:
         """Keep this instant for `remembered_totals`, at a cost that does not grow with the jobs in flight."""
         ledger = self.state.ledger
-        self._remembered = self.state.round, self.world.now / NS, ledger.cost, ledger.local_cost
+        self._remembered = self.state.round, self.world.now / NS, ledger.cost, ledger.local_cost, ledger.epsilon
         self.world.remember()
 
     def remembered_totals(self) -> Totals:
         """The exact totals at the last `remember_totals`. A snapshot does not hold them."""
         moved, energy, money = self.world.remembered()
-        return Totals(*self._remembered, energy, money, moved)
+        round, time, cost, local_cost, epsilon = self._remembered
+        return Totals(round, time, cost, local_cost, energy, money, moved, epsilon)
 
     def check_budgets(self, totals: Totals, ignore: str = "") -> None:
         for name, limit in self.budgets.items():

@@ -1,18 +1,20 @@
 """What an algorithm or a sampler can see and do: select, send, receive, combine."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.combiners import Sum
 from fedsim_des.federation.exchange import Assignment, Order
 from fedsim_des.federation.oracle import Oracle
-from fedsim_des.federation.records import Ids, Model, Reply, RunEnded, Selection
+from fedsim_des.federation.records import SEALED, Ids, Model, Reply, RunEnded, Selection, Strategy
+from fedsim_des.federation.secure_round import Contact, SecureRound
 from fedsim_des.federation.simulation import Simulation
 
 
@@ -113,6 +115,8 @@ class Federation:
 
         `down` and `up` are each job's traffic in model-sized vectors; by default, what the work itself needs.
         """
+        if self._simulation.seams.secure:
+            raise InputError("`secure_aggregation` needs a cohort that is waited for: use `fed.ask` or `fed.gather`")
         clients, capacity = selection.distinct(), self.setting.capacity
         if not self._roster.is_available(selection.clients).all():
             raise ValueError("a job was sent to a client that is busy, offline or empty: choose from fed.available()")
@@ -165,7 +169,7 @@ class Federation:
 
         With `retry`, wait for clients that are offline and contact lost ones again, charged, until all have replied.
         """
-        replies = [reply for reply in self.gather(selection, work, down=down, up=up, retry=retry) if reply.arrived]
+        replies = [reply for reply in self.gather(selection, work, down=down, up=up, retry=retry) if reply.usable]
         await self.use(replies)
         return replies
 
@@ -190,6 +194,16 @@ class Federation:
         todo, strategy = deque(selection.distinct()), selection.strategy
         order = Order(work, down, up, self.model.buffers)
         sent: list[Reply] = []
+
+        def contact(clients: list[int], strategy: Strategy, order: Order) -> list[Reply]:
+            close = None if deadline is None else self._exchange.now + ticks(deadline)
+            replies = self._exchange.send(clients, strategy, order, close if partial else None)
+            self._exchange.collect(replies, close, first or len(replies), cancel=late == "cancel")
+            return replies
+
+        secure = self._simulation.seams.secure
+        if secure and retry:
+            raise InputError("`secure_aggregation` cannot `retry`: a lost client's reply would be a sum of its own")
         while todo:
             clients = self._roster.take_available(todo, self.setting.capacity)
             if not clients and not retry:
@@ -197,9 +211,10 @@ class Federation:
             if not clients:
                 self.wait(list(todo))
                 continue
-            close = None if deadline is None else self._exchange.now + ticks(deadline)
-            replies = self._exchange.send(clients, strategy, order, close if partial else None)
-            self._exchange.collect(replies, close, first or len(replies), cancel=late == "cancel")
+            if secure:
+                replies = self._securely(clients, strategy, order, deadline, contact)
+            else:
+                replies = contact(clients, strategy, order)
             sent += replies
             if retry:
                 todo += [reply.client for reply in replies if not reply.usable]
@@ -215,8 +230,14 @@ class Federation:
         `updates` stands in for each `reply.update`. The weights go to the jobs table.
         """
         weights = list(map(float, weights))
-        updates = (reply.update for reply in replies) if updates is None else updates
-        total, effective = self._simulation.combine(updates, weights, "update")
+        effective: Iterable[float] = weights
+        if not self._simulation.sums:
+            updates = (reply.update for reply in replies) if updates is None else updates
+            total, effective = self._simulation.combine(updates, weights, "update")
+        elif updates is None:
+            total = self._simulation.sealed_sum(replies, weights)
+        else:
+            raise InputError(SEALED)
         for reply, weight, real in zip(replies, weights, effective, strict=True):
             reply.weight, reply.effective_weight = weight, real
         return total
@@ -224,6 +245,12 @@ class Federation:
     def combine(self, vectors: Iterable[Vector], weights: Sequence[float], name: str) -> Vector:
         """`aggregate` for any other quantity that comes from clients. A combiner keeps a state for each `name`."""
         return self._simulation.combine(vectors, weights, name).vector
+
+    def charge_sample(self, rate: float) -> None:
+        """For the round policy: every available client has just been drawn, in secret, with this chance."""
+        mechanism = self._simulation.mechanism
+        assert mechanism
+        mechanism.draw = rate, self.available() if mechanism.tracked > 1 else np.zeros(1, np.int64)
 
     def mix_buffers(self, share: float) -> None:
         """Let this round move the model's buffers only this share of the way to those of its replies."""
@@ -240,3 +267,15 @@ class Federation:
     def rewind(self, model: Model, round: int) -> None:
         """Go back to a model that was `round` updates old. The clock, the ledger and the tables' rounds run on."""
         self._simulation.rewind(model, round)
+
+    def _securely(
+        self, clients: list[int], strategy: Strategy, order: Order, deadline: float | None, contact: Contact
+    ) -> list[Reply]:
+        secure, sums = self._simulation.seams.secure, self._simulation.sums
+        assert secure and sums  # noqa: PT018
+        protocol = SecureRound(secure, self._exchange, clients, deadline, self.rng("neighbours"))
+        while len(clients) < protocol.needed and len(self.available()) < protocol.needed:
+            self.wait()  # The round is lost at once, and so would be the next.
+        replies = protocol.run(strategy, order, contact)
+        sums.unmasked.update(Counter(reply.contact.id for reply in replies if reply.usable))
+        return replies

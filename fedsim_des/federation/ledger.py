@@ -28,6 +28,7 @@ class Ledger:
     local_cost: int = 0
     busy_ticks: int = 0
     samples_used: int = 0
+    epsilon: float | None = None
 
     def open(
         self, tariff: Tariff, budget: float | None, strategy: Strategy, round: int, now: int, steps: list[int]

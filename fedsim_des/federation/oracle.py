@@ -6,11 +6,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
 from fedsim_des.core.work import Descend
 from fedsim_des.federation.budget import Stop
 from fedsim_des.federation.ledger import Rows
-from fedsim_des.federation.records import Ids, Reply
+from fedsim_des.federation.records import SEALED, Ids, Reply
 from fedsim_des.federation.requests import Score
 from fedsim_des.federation.simulation import Simulation
 
@@ -41,6 +42,8 @@ class Oracle:
 
     async def train_loss(self) -> float:
         """That of the server's model, on all clients' rows."""
+        if self._simulation.mechanism:
+            raise InputError(SEALED)
         instance, model = self._simulation.instance, self._simulation.model
         assert instance is not None
         (metrics,) = await Score([(instance, model.x, model.buffers)], ("train_loss",))

@@ -15,7 +15,9 @@ from fedsim_des.federation import messages
 from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.combiners import Combiner, Sum
 from fedsim_des.federation.messages import CORRECTION, MODEL, Message
+from fedsim_des.federation.privacy import Privacy
 from fedsim_des.federation.records import Download, Reply
+from fedsim_des.federation.secure import SecureAggregation
 from fedsim_des.federation.setting import Setting
 
 
@@ -26,6 +28,17 @@ class Seams:
     down: dict[str, Channel] = field(default_factory=dict)
     up: dict[str, Channel] = field(default_factory=dict)
     combiner: Combiner = field(default_factory=Sum)
+    privacy: Privacy | None = None
+    secure: SecureAggregation | None = None
+    weight: float | None = None
+    """The largest weight of a reply, if the method knows it before any has come. Noise is scaled to it."""
+    secret_sample: bool = False
+    """Whether every round is on a Poisson sample whose privacy is amplified."""
+
+    @property
+    def sealed(self) -> bool:
+        """Whether the method sees only sums of replies."""
+        return bool(self.privacy or self.secure)
 
 
 class Traffic(NamedTuple):
@@ -83,8 +96,13 @@ class Chain:
 class Pipeline:
     def __init__(self, seams: Seams, setting: Setting, seed: int) -> None:
         self.setting, self.seed = setting, seed
+        if seams.privacy:
+            seams.privacy.check(setting, seams.secret_sample)
+        elif list(setting.stop.budgets()) == ["epsilon"]:
+            raise InputError("`stop.epsilon` is the only budget, and this method has no `privacy`, so it would not end")
         self.down, self.up = Chain(seams.down, setting), Chain(seams.up, setting)
         self.has_channels = bool(seams.down or seams.up)
+        self.is_private = seams.privacy is not None
         self.state = PipelineState()
 
     def traffic(

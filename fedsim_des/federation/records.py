@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS
 from fedsim_des.core.work import Buffers, Result, Vector, Work
 from fedsim_des.world.job import Job
@@ -14,6 +15,10 @@ from fedsim_des.world.job import Job
 Ids = NDArray[np.int64]
 Strategy = Literal["arbitrary", "random", "delegate"]
 Outcome = Literal["used", "late", "dropped", "unfinished"]
+SEALED = (
+    "under `privacy` and `secure_aggregation` a method sees only the sum of updates that "
+    "`fed.aggregate(replies, weights)` gives, and this one reads something else of its clients"
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,8 @@ class Reply:
     effective_weight: float | None = None
     """What the combiner made of that weight, if it went through one."""
     result: Result | None = None
+    sealed: Result | None = None
+    """Holds the result where a method may only see sums."""
 
     @property
     def arrived(self) -> bool:
@@ -146,6 +153,8 @@ class Reply:
     @property
     def numbers(self) -> Result:
         if self.result is None:
+            if self.sealed:
+                raise InputError(SEALED)
             raise RuntimeError("this reply has no numbers yet: `await fed.use([reply])` computes them")
         return self.result
 

@@ -22,6 +22,7 @@ from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.pipeline import Pipeline, PipelineState, Seams
 from fedsim_des.federation.records import Ids, Model, Reply
 from fedsim_des.federation.requests import Compute
+from fedsim_des.federation.sealed import SealedSums
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
 from fedsim_des.world.fleet import Fleet
@@ -65,6 +66,8 @@ class Simulation:
         self._world = World(fleet, setting.server, seed, setting.payload)
         self._pipeline = Pipeline(seams, setting, seed)
         self.exchange = Exchange(setting, self._world, self._pipeline, self.samples, self.shares, seed, rows)
+        self.sums = SealedSums(seams, setting, self._world.always_online, self.rng) if seams.sealed else None
+        self.mechanism = self.sums.mechanism if self.sums else None
 
     @property
     def model(self) -> Model:
@@ -89,7 +92,7 @@ class Simulation:
     async def use(self, replies: list[Reply], ahead: bool) -> None:
         fresh = self.exchange.mark_used(replies)
         if todo := [reply for reply in fresh if reply.result is None]:
-            if ahead and not self.setting.timing_only:
+            if ahead and not (self.setting.timing_only or self.sums):
                 todo += [reply for reply in self.exchange.state.flight.values() if reply.result is None]
             await self._compute(todo)
         if self._attackers.forges:
@@ -97,6 +100,18 @@ class Simulation:
         if self._pipeline.has_channels:
             for reply in fresh:
                 reply.result = self._pipeline.upload(reply)
+        if self.sums:
+            for reply in fresh:
+                reply.sealed, reply.result = reply.result, None
+
+    def sealed_sum(self, replies: Sequence[Reply], weights: list[float]) -> Vector:
+        assert self.sums
+        total = self.sums.total(replies, weights, self.model)
+        if mechanism := self.mechanism:
+            self.exchange.state.ledger.epsilon = mechanism.state.epsilon
+            if row := mechanism.news():
+                self.record("privacy", row)
+        return total
 
     def combine(self, vectors: Iterable[Vector], weights: Sequence[float], name: str) -> Weighed:
         state, combiner = self.state.combiner.setdefault(name, {}), self.seams.combiner
@@ -114,7 +129,8 @@ class Simulation:
             _refuse_if_combined_apart(used)
         if seconds := self.setting.server.aggregation_time * bool(used) + pipeline.server_seconds:
             self.exchange.sleep(self._world.now + ticks(seconds))
-        state.model = Model(x, self._next_buffers(used))
+        buffers = self.model.buffers if self.mechanism else self._next_buffers(used)
+        state.model = Model(x, self.sums.close_round(buffers, state.buffer_mixing) if self.sums else buffers)
         self.exchange.close_round()
         state.streams.clear()
         state.buffer_mixing, pipeline.server_seconds = 1.0, 0.0
@@ -149,20 +165,24 @@ class Simulation:
 
     def snapshot(self) -> tuple[Any, ...]:
         """All that `restore` needs. It is only valid between rounds."""
-        return self.state, self._pipeline.state, self.exchange.snapshot()
+        return self.state, self._pipeline.state, self.exchange.snapshot(), self.mechanism and self.mechanism.state
 
     def restore(self, snapshot: tuple[Any, ...]) -> None:
-        self.state, self._pipeline.state, exchange = snapshot
+        self.state, self._pipeline.state, exchange, privacy = snapshot
+        if self.mechanism:
+            self.mechanism.state = privacy
         self.exchange.restore(exchange)
 
     def _next_buffers(self, used: list[Reply]) -> Buffers:
         """Running statistics get convex weights, outside any importance weight or server optimiser."""
         buffers, state = self.model.buffers, self.state
-        if buffers is None or not (trained := [reply for reply in used if reply.numbers.buffers is not None]):
+        if buffers is None:
+            return None
+        trained = [(r.client, own) for r in used if (own := (r.sealed or r.numbers).buffers) is not None]
+        if not trained:
             return buffers
-        shares = self.shares[[reply.client for reply in trained]]
-        theirs: Any
-        theirs, _ = self.combine([reply.numbers.buffers for reply in trained], shares / shares.sum(), "buffers")  # type: ignore[misc]
+        shares = self.shares[[client for client, _ in trained]]
+        theirs: Any = self.combine([own for _, own in trained], (shares / shares.sum()).tolist(), "buffers").vector
         return theirs if state.buffer_mixing == 1 else buffers + state.buffer_mixing * (theirs - buffers)
 
     async def _compute(self, replies: list[Reply]) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.federation.federation import Federation
-from fedsim_des.federation.records import Selection
+from fedsim_des.federation.records import Ids, Selection
 from fedsim_des.federation.setting import Setting
 from fedsim_des.samplers.draws import ClientDistribution
 from fedsim_des.samplers.sampler import Sampler
@@ -34,6 +34,39 @@ class Uniform(Sampler, kind="uniform"):
 
     def select(self, memory: None, fed: Federation, count: int) -> Selection:
         return fed.random(count, self.replacement)
+
+
+class Poisson(Sampler, kind="poisson"):
+    """Takes each available client with probability `cohort` over their number, so a round may be empty.
+
+    It is charged as a random contact, and is the only sampler that lowers the epsilon of `privacy`.
+    """
+
+    needs = ()
+    default_aggregation = "unbiased"
+
+    def rate(self, fed: Federation, count: int) -> float:
+        return min(1.0, count / len(_candidates(fed)))
+
+    def select(self, memory: None, fed: Federation, count: int) -> Selection:
+        rng, rate, candidates = fed.rng("sampling"), self.rate(fed, count), _candidates(fed)
+        # A binomial number of distinct clients is the same draw, at a cost that follows the cohort.
+        clients = rng.choice(candidates, rng.binomial(len(candidates), rate), replace=False)
+        return Selection(clients, np.full(len(clients), rate), "random")
+
+    def check_rounds(self, cohort: int | None) -> None:
+        if cohort is None:
+            raise InputError("poisson draws whole rounds, so it cannot fill places one by one: use `uniform`")
+
+    async def choose_or_wait(self, memory: None, fed: Federation, count: int) -> Selection:
+        """An empty draw stands: drawing again would raise every client's chance."""
+        while not fed.any_available():
+            fed.wait()
+        return self.select(memory, fed, count)
+
+
+def _candidates(fed: Federation) -> Ids:
+    return fed.everyone().clients if fed.all_available else fed.available()
 
 
 class Weighted(Sampler, kind="weighted"):

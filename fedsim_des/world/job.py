@@ -25,6 +25,8 @@ class Job:
     """Whether its steps are forward passes alone."""
     handling: float = 0.0
     """The seconds that its messages take on the client. They count as overhead."""
+    protocol: bool = False
+    """Whether it only exchanges keys around a training job, which bears the start-up and the chance of a dropout."""
 
     number: int = 0
     """How many jobs this client had before; it keys the job's random draws."""

@@ -35,6 +35,8 @@ class Icgm(ParameterRule, kind="icgm"):
     waits for offline clients and asks lost ones again. Every such contact is charged.
     """
 
+    needs_each_reply = True
+
     estimator: Estimator = "rg_saga"  # type: ignore[assignment]
     """How g follows the model."""
     cohort: Count | None = None

@@ -55,6 +55,8 @@ class AsyncState(State):
 class Asynchronous(Proximal, Sampled):
     """Keeps clients busy. Each refill is a contact, and a lost job is simply replaced."""
 
+    sums_one_cohort = False
+
     concurrency: Count
     """How many clients work at once, as far as they are online."""
     staleness: Staleness = "polynomial"  # type: ignore[assignment]

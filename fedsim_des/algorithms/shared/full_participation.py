@@ -12,6 +12,8 @@ from fedsim_des.federation.setting import Setting
 class FullParticipation(Algorithm):
     """A method whose every round is a full synchronisation."""
 
+    sums_one_cohort = False
+
     lr: Schedule = 0.1  # type: ignore[assignment]
     """The learning rate: a number, or a schedule over rounds."""
 

@@ -81,6 +81,10 @@ class Sampled(LocalTraining):
     def as_run(self) -> Any:
         return self.sampler.around(self)
 
+    def reader_of_replies(self) -> str | None:
+        sampler = f"sampler {self.describe()['sampler']}, which reads {', '.join(self.sampler.needs)},"
+        return super().reader_of_replies() or (sampler if self.sampler.needs else None)
+
     def reads_numbers(self) -> bool:
         return bool(self.sampler.needs)
 

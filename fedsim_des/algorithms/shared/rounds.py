@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import check_cohort, written_kind
 from fedsim_des.algorithms.shared.attendance import Attendance
-from fedsim_des.algorithms.shared.deadlines import Deadline, History
+from fedsim_des.algorithms.shared.deadlines import Deadline, FixedDeadline, History, ScheduledDeadline
 from fedsim_des.algorithms.shared.local import Sampled
 from fedsim_des.algorithms.shared.weights import LostRule, Weigher, planned_weights
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Count, own_components
 from fedsim_des.federation.exchange import Assignment
 from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.pipeline import Seams
 from fedsim_des.federation.records import Reply
 from fedsim_des.federation.setting import Setting
-from fedsim_des.samplers.basic import Full
+from fedsim_des.samplers.basic import Full, Poisson
 from fedsim_des.samplers.sampler import Aggregation
 
 
@@ -29,6 +30,13 @@ class RoundMemory:
     sampler: Any
     weigher: Weigher
     times: History = field(default_factory=list)
+
+
+class _NoReplies(list):
+    """A round with no reply that counts as having some, so that it gets its noise and looks like any other."""
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class Rounds(Sampled):
@@ -73,11 +81,28 @@ class Rounds(Sampled):
         if self.rule == "unbiased" and not self.sampler.knows_expected:
             message = f"sampler {self.sampler.kind} does not know its probabilities; use `normalised` or `mean`"
             raise InputError(message, ("aggregation",))
+        for key, allowed in (("aggregation", "mean"), ("lost", "ignore")):
+            if self.privacy and getattr(self, key) not in (None, allowed):
+                raise InputError(f"under `privacy` every reply weighs 1 / cohort: leave `{key}` out", (key,))
         return self
 
     @property
     def rule(self) -> Aggregation:
-        return self.aggregation or self.sampler.default_aggregation
+        return "mean" if self.privacy else self.aggregation or self.sampler.default_aggregation
+
+    def weight_under_privacy(self) -> float | None:
+        return 1 / self.cohort if self.cohort else None
+
+    def seams(self) -> Seams:
+        return replace(super().seams(), secret_sample=self._is_amplified)
+
+    @property
+    def _is_amplified(self) -> bool:
+        """Amplification needs a Poisson sample in which one client's coin decides nothing about the others."""
+        if not self.privacy or type(self.sampler) is not Poisson or self.secure_aggregation:
+            return False
+        timed_apart = self.deadline is None or isinstance(self.deadline, FixedDeadline | ScheduledDeadline)
+        return self.over_selection == 1 and self.quorum == 1 and self.late == "cancel" and timed_apart
 
     @property
     def lost_rule(self) -> LostRule:
@@ -102,6 +127,11 @@ class Rounds(Sampled):
             check_cohort(self._draws(setting.clients), setting, "over_selection")
         if self.quorum > (most := self.cohort or setting.clients):
             raise InputError(f"a round has at most {most} replies, so this quorum can never be met", ("quorum",))
+        if secure := self.secure_aggregation:
+            most, asked = min(most, setting.capacity), min(self._draws(setting.clients), setting.capacity)
+            if secure.needed(asked) > most:
+                cause = f"a round waits for {most} replies, and the threshold is {secure.needed(asked)}"
+                raise InputError(f"{cause}, so no sum could be unmasked", ("secure_aggregation", "threshold"))
 
     @property
     def contacts_everyone_each_round(self) -> bool:
@@ -132,9 +162,11 @@ class Rounds(Sampled):
     ) -> tuple[list[Reply], list[float]]:
         """The replies to use, in client order, and their weights. There are none if the quorum was missed."""
         selection = await self.sampler.choose_or_wait(memory.sampler, fed, self._draws(fed.clients))
+        if amplified := self._is_amplified and not self._crowds_out(fed):
+            fed.charge_sample(self.sampler.rate(fed, self._draws(fed.clients)))  # type: ignore[attr-defined]
         planned = planned_weights(selection, fed, self.rule)
         first = None
-        if self.cohort and self.over_selection > 1:
+        if self.cohort and self.over_selection > 1 and planned:
             first = math.ceil(len(planned) * self.cohort / len(selection.clients))
         deadline = self.deadline.seconds(fed.round, memory.times) if self.deadline else None
         jobs = fed.gather(
@@ -143,12 +175,19 @@ class Rounds(Sampled):
         if self.deadline:
             self.deadline.remember(memory.times, jobs)
         in_time = [job for job in jobs if job.usable]
-        weights = memory.weigher.weights(planned, [reply.client for reply in in_time], self.rule, self.lost_rule)
+        if self.privacy:  # The divisor must not depend on who replies, and a client drawn twice counts once.
+            weights = [1 / (self.cohort or len(selection.clients))] * len(in_time)
+        else:
+            weights = memory.weigher.weights(planned, [reply.client for reply in in_time], self.rule, self.lost_rule)
         replies = in_time if len(in_time) >= self.quorum else []
         await fed.use(replies)
         for job in jobs:
             (self.sampler.observe if job.outcome == "used" else self.sampler.missed)(memory.sampler, job)
-        return replies, weights if replies else []
+        return (replies, weights) if replies else (_NoReplies() if amplified else [], [])
+
+    def _crowds_out(self, fed: Federation) -> bool:
+        """Whether one client's transfers can make another's miss the deadline."""
+        return bool(self.deadline and (fed.setting.server.ingress or fed.setting.server.egress))
 
     def _draws(self, clients: int) -> int:
         return math.ceil(round(self.over_selection * (self.cohort or clients), 9))

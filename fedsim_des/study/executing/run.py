@@ -15,6 +15,7 @@ from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.problems.instance import Instance
+from fedsim_des.study.executing.rehearsal import noise_for_epsilon
 from fedsim_des.study.planning.setup import Setup
 from fedsim_des.study.scoring.reported import ReportedScorer
 from fedsim_des.study.scoring.scorer import Scorer
@@ -63,6 +64,8 @@ class Run:
 
     async def _start(self) -> None:
         self.started = True
+        if (mechanism := self.simulation.mechanism) and mechanism.state.noise is None:
+            mechanism.state.noise = await noise_for_epsilon(self.method, self.simulation)
         if self.options.self_contained:  # Its first metrics come from its start.
             self.state = await self.method.init(self.fed)
             return await self.scorer.observe(self.simulation.totals(), self.fed.model, progress=0.0)

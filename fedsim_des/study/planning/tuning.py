@@ -68,6 +68,9 @@ def searches(point: Point, setup: Setup) -> list[Search]:
             origin = Origin({**point.origin.data, "methods": methods}, point.origin.name) if values else point.origin
             with origin.located("methods", name):
                 setup.check_method(method := build_method(trial))
+                if grid and method.seams().privacy and not setup.data_per_seed:
+                    cause = "tuning trains on the same clients' data many times, which `privacy` does not count"
+                    raise InputError(f"{cause}: tune on generated data, or `sweep` the key on public data", ("tune",))
             candidates.append((plain(values), method))
         found.append(Search(setup, name, plain(grid), candidates))
     if any(search.grid for search in found):

@@ -1,0 +1,83 @@
+"""What secure aggregation costs (Bonawitz et al. 2017; Bell et al. 2020). There is no cryptography here."""
+
+import math
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.options import Count, Options
+from fedsim_des.core.units import Duration, Positive, Rate
+from fedsim_des.core.work import Vector
+from fedsim_des.federation.setting import Setting
+
+KEY = 32
+"""The bytes of a public key, and of a share of a secret."""
+
+
+class SecureAggregation(Options):
+    """The server learns only the sum of a cohort's updates, for three more exchanges and longer uploads."""
+
+    neighbours: Annotated[Count, Field(ge=2)] | None = None
+    """How many others each client shares masks with, as in SecAgg+. By default all, as in Bonawitz et al."""
+    threshold: float | None = Field(None, gt=0)
+    """How many of a client and its neighbours must stay for its masks to be removed: a count from 2, or a share up
+    to 1. By default, more than half."""
+    bits: int = Field(16, ge=2, le=32)
+    """Bits for each entry of an update, before the room that the sum needs."""
+    range: float = Field(8, gt=0)
+    """Entries are cut to plus and minus this before rounding. Under `privacy` the clip takes its place."""
+    key_agreement: Duration = "1ms"  # type: ignore[assignment]
+    """A client's time to agree on one key. The default is a round guess, as are the next two: measure your own."""
+    client_masking: Annotated[Rate, Positive] = "100MB/s"  # type: ignore[assignment]
+    """How fast a client expands and adds masks."""
+    server_masking: Annotated[Rate, Positive] = "1GB/s"  # type: ignore[assignment]
+    """How fast the server expands and removes them."""
+
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if self.threshold and self.threshold > 1:
+            if self.threshold % 1:
+                raise InputError("should be a whole count from 2, or a share up to 1", ("threshold",))
+            if self.neighbours and self.threshold > self.neighbours + 1:
+                raise InputError(f"a client and its neighbours are only {self.neighbours + 1}", ("threshold",))
+        return self
+
+    def degree(self, clients: int) -> int:
+        """Each client's neighbours in a cohort of this size."""
+        return min(self.neighbours or clients, clients - 1)
+
+    def needed(self, clients: int) -> int:
+        """The threshold, as a count. It is never 1, as a sum of one hides nothing."""
+        holders, threshold = self.degree(clients) + 1, self.threshold
+        if threshold is None:
+            return max(2, holders // 2 + 1)
+        return max(2, int(threshold) if threshold > 1 else math.ceil(round(threshold * holders, 9)))
+
+    def masked_bytes(self, clients: int, setting: Setting) -> float:
+        """One masked upload. Each entry has room for the cohort's sum; buffers keep all their own bits."""
+        layout, width = setting.layout, (clients * (2**self.bits - 1)).bit_length()
+        buffers = layout.buffer_bytes * 8 + sum(map(math.prod, layout.buffers.values())) * (clients - 1).bit_length()
+        return (layout.size * width + buffers) / 8 * setting.payload / layout.bytes
+
+    def rounded(self, vector: Vector, rng: np.random.Generator) -> Vector:
+        """Unbiased within the range."""
+        step = self._step(self.range)
+        levels = np.clip(vector, -self.range, self.range, dtype=float) / step
+        return (np.floor(levels + rng.random(len(vector))) * step).astype(vector.dtype)
+
+    def truncated(self, vector: Vector, clip: float) -> Vector:
+        """Rounded towards zero, so that a clipped vector stays within its clip."""
+        step = self._step(clip)
+        return np.trunc(vector / step) * step
+
+    def _step(self, largest: float) -> float:
+        return largest / (2 ** (self.bits - 1) - 1)
+
+
+def holders(present: NDArray[np.bool_], degree: int) -> NDArray[np.int64]:
+    """For each place on a ring, how many are present of it and its `degree` nearest neighbours."""
+    running = np.cumsum(np.concatenate([[0], np.tile(np.roll(present, degree // 2), 2)]))
+    return running[degree + 1 : degree + 1 + len(present)] - running[: len(present)]
