@@ -142,6 +142,8 @@ def method_of(rng, algorithm, sampler):
     own = {key: value for key, value in own.items() if rng.random() < 0.3}
     if kind.applies_replies_alone:
         own.pop("combine", None)
+    if "combine" in own and "buffer" in kind.model_fields:
+        own["buffer"] = 3
     if sampler:
         own["sampler"] = {"kind": sampler, **SAMPLER_OPTIONS.get(sampler, {})}
     if sampler == "adaptive" and "concurrency" in kind.model_fields:
