@@ -44,7 +44,7 @@ class Engine:
         *_, self._last = self.backends
         self.size = self.backends[self._last].size
         self._from_zero = instance.task == "quadratic" or objective.model.flat_input
-        self._uses_torch = bool(self.backends[self._last].uses_torch or objective.loss or objective.metrics)
+        self._uses_torch = bool(self.backends[self._last].uses_torch or objective.loss or objective.own_metrics)
 
     def initial(self, seed: int) -> tuple[Vector, Buffers]:
         """The first model of a seed. Frozen parameters are not in it: they are seed 0's for every seed."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from fedsim_des.problems.outputs import parts_of
 
 from fedsim_des.core.operations import Counts
 
@@ -109,4 +110,4 @@ def _size(tensor: Tensor) -> int:
 
 
 def _sizes(values: Any) -> Iterator[int]:
-    return (_size(leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return (_size(leaf) for leaf in parts_of(values) if isinstance(leaf, Tensor))

@@ -31,7 +31,10 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
         parts = [part[np.flatnonzero(mask)] for part, mask in zip(parts, kept.values(), strict=True) if mask.any()]
     task = needs.task or _guess_task(parts[0].y)
     tokens = raw.vocabulary is not None or (needs.tokens and _are_tokens(parts[0].x))
-    if task == "regression":
+    class_names: Sequence[Any] | None
+    if multilabel := task == "multilabel" or (task == "classification" and _could_be_labels(parts[0].y, needs)):
+        labels, class_names = [_flags(part.y) for part in parts], raw.label_names or range(parts[0].y.shape[1])
+    elif task == "regression":
         labels, class_names = [_targets(part.y, needs.dtype) for part in parts], None
     else:
         labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
@@ -42,7 +45,8 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
     names = client_names, class_names, raw.feature_names
-    return Dataset(train, task, outputs, test[0] if test else None, None, *names, layout, kept)
+    kind: Task = "classification" if task == "multilabel" else task
+    return Dataset(train, kind, outputs, test[0] if test else None, None, *names, layout, kept, multilabel)
 
 
 def _checked(rows: Samples, name: str, train: Samples, gaps: bool) -> Samples:
@@ -115,6 +119,23 @@ def _guess_task(y: NDArray) -> Task:
             "Say which they are with 'task: regression' or 'task: classification'"
         )
     return "classification"
+
+
+def _could_be_labels(y: NDArray, needs: Needs) -> bool:
+    """A model of the user's may take such a matrix as sequences of two classes."""
+    if needs.tokens or y.ndim != 2 or y.dtype.kind in "US" or not np.isin(y, (0, 1)).all():
+        return False
+    if (y.sum(1) == 1).all():
+        raise InputError("the labels are one-hot. Give each row's class as one number, or set 'task: multilabel'")
+    return True
+
+
+def _flags(y: NDArray) -> NDArray[np.int64]:
+    if y.ndim != 2:
+        raise InputError(f"multilabel needs a 0/1 column for each of two labels or more; y is {y.shape}", ("task",))
+    for row, column in np.argwhere(~np.isin(y, (0, 1)))[:1]:
+        raise InputError(f"labels must be 0 or 1; row {row}, label {column} (counted from 0) is {y[row, column]}")
+    return np.ascontiguousarray(y, np.int64)
 
 
 def _are_tokens(x: Any) -> bool:

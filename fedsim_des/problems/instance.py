@@ -97,6 +97,12 @@ class Instance:
         return self.train.x.shape[1:]
 
     @property
+    def is_sequential(self) -> bool:
+        """Whether the inputs are tokens, or the labels sequences."""
+        tagged = self.task == "classification" and self.train.y.ndim > 1 and not self.multilabel
+        return tagged or self.train.x.dtype.kind != "f"
+
+    @property
     def samples(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 

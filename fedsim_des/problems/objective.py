@@ -3,16 +3,18 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from fedsim_des.core.errors import InputError
+from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.layout import Layout
 from fedsim_des.core.options import Component, Options, UserCode
+from fedsim_des.core.usercode import load_attribute
 from fedsim_des.problems.criterion import Criterion, Score, check_broadcast, ignore_index, per_sample
 from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.metrics import BUILT_IN, built_in_for
 from fedsim_des.problems.models import Architecture, UserModel, seeded, trainable, travelling_buffers
 from fedsim_des.problems.outputs import check_outputs
 from fedsim_des.problems.padding import PADDING, is_real
@@ -66,6 +68,27 @@ class LogSum(Penalty, kind="log_sum"):
         return xp.sign(x) / (abs(x) + 1 / self.alpha)
 
 
+def _by_name(metrics: Any) -> Any:
+    """A built-in metric stands under its own name."""
+    items = [metrics] if isinstance(metrics, str) else metrics
+    if not isinstance(items, list | tuple):
+        return metrics
+    for item in items:
+        if not isinstance(item, dict) and not (isinstance(item, str) and item in BUILT_IN):
+            raise ValueError(unknown("metric", item, BUILT_IN) + ". Give your own a name: `{name: file.py:function}`")
+    return {name: code for item in items for name, code in (item if isinstance(item, dict) else {item: item}).items()}
+
+
+def _loaded(metric: Any) -> Any:
+    return load_attribute(metric) if isinstance(metric, str) and metric not in BUILT_IN else metric
+
+
+Metrics = Annotated[
+    dict[str, Annotated[Any, BeforeValidator(_loaded)]],
+    BeforeValidator(_by_name, json_schema_input_type=str | list | dict),
+]
+
+
 class Objective(Options):
     """The model and what it is trained to minimise."""
 
@@ -80,8 +103,9 @@ class Objective(Options):
     loss: UserCode = None
     """One of torch's losses, or a function of (outputs, targets) that gives each sample's loss or the batch's.
     By default cross-entropy, or squared error."""
-    metrics: dict[str, UserCode] = {}  # noqa: RUF012
-    """Name to a function of (outputs, targets) that gives a number for each sample, or one for a whole split.
+    metrics: Metrics = {}  # noqa: RUF012
+    """A list of `auroc`, `f1`, `balanced_accuracy`, `perplexity`, `mae` and `r2`; or, also within that list, a name to
+    a function of (outputs, targets) that gives a number for each sample, or one for a whole split.
     They are reported as `train_<name>`, `test_<name>` and `validation_<name>`."""
 
     @field_validator("loss")
@@ -97,13 +121,18 @@ class Objective(Options):
         for name, metric in metrics.items():
             if name in ("loss", "accuracy") or not re.fullmatch(r"\w+", name):
                 raise InputError("a metric's name is letters, digits and _, and is not 'loss' or 'accuracy'", (name,))
-            if not callable(metric):
-                raise InputError("must be a function of (outputs, targets)", (name,))
+            if not callable(metric) and not (name in BUILT_IN and metric == name):
+                raise InputError("must be a function of (outputs, targets), or a built-in under its own name", (name,))
         return metrics
 
-    def metric_names(self, instance: Instance) -> list[str]:
-        """Everything that can be evaluated on this data."""
-        scores = ["loss", *["accuracy"] * (instance.task == "classification"), *self.metrics]
+    @property
+    def own_metrics(self) -> dict[str, Score]:
+        return {name: metric for name, metric in self.metrics.items() if callable(metric)}
+
+    def metric_names(self, instance: Instance, unlisted: bool = False) -> list[str]:
+        """What can be evaluated on this data; with `unlisted`, also the built-in metrics that `metrics` leaves out."""
+        listed = dict.fromkeys([*self.metrics, *built_in_for(instance) * unlisted])
+        scores = ["loss", *["accuracy"] * (instance.task == "classification"), *listed]
         splits = ["train", *(name for name in ("test", "validation") if _has_rows(getattr(instance, name)))]
         first, *rest = (f"{split}_{score}" for split in splits for score in scores)
         return [first, "objective", "grad_norm", *rest]
@@ -175,7 +204,10 @@ class Objective(Options):
             )
         name = f"model {self.model.kind or cast(UserModel, self.model).reference}"
         _attempt(f"{name} does not fit the data", ("model",), self._check_model, instance)
-        if isinstance(self.model, UserModel) or self.loss or self.metrics:
+        for metric in sorted(self.metrics.keys() - self.own_metrics.keys() - set(built_in_for(instance))):
+            message = f"{metric} is no metric of {instance.task}; if the data is for something else, set its `task`"
+            raise InputError(message, ("problem", "metrics"))
+        if isinstance(self.model, UserModel) or self.loss or self.own_metrics:
             with seeded(0):
                 self._check_code(instance, name)
 
@@ -184,8 +216,10 @@ class Objective(Options):
             other = "linear" if instance.task == "regression" else "logistic"
             raise ValueError(f"the data is for {instance.task}; use '{other}'")
         if not isinstance(self.model, UserModel):
-            if instance.train.x.dtype.kind != "f" or (instance.task == "classification" and instance.train.y.ndim > 1):
+            if instance.is_sequential:
                 raise ValueError("tokens and sequences of labels need a model of your own")
+            if instance.multilabel and self.model.kind == "binary_logistic":
+                raise ValueError("each row has several labels; use 'logistic'")
             self.model.layers(instance.input_shape, instance.outputs)
         elif not trainable(self.module(instance)):
             raise ValueError("it has no trainable parameters")
@@ -202,7 +236,7 @@ class Objective(Options):
         else:
             _attempt("the loss fails", ("loss",), self._check_loss, outputs, y, instance)
         outputs = outputs.detach() if hasattr(outputs, "detach") else outputs
-        for key, metric in self.metrics.items():
+        for key, metric in self.own_metrics.items():
             _attempt(f"metric {key} fails", ("metrics", key), own_metric, metric, outputs, y)
             _attempt(f"metric {key} fails", ("metrics", key), check_broadcast, metric(outputs, y), outputs, y)
 

@@ -92,6 +92,8 @@ def check_outputs(outputs: Any, targets: "Tensor", instance: Instance) -> None:
         raise ValueError(f"it returns a {type(outputs).__name__}; return one tensor, or give your own `loss`")
     shapes = f"their shapes are {tuple(outputs.shape)} and {tuple(targets.shape)}"
     found, wanted = ([size for size in tensor.shape if size != 1] for tensor in (outputs, targets))
+    if instance.multilabel and outputs.numel() != targets.numel():
+        raise ValueError(f"{shapes}, and the data needs one output for each of its {instance.outputs} labels")
     if instance.task == "regression":
         if outputs.numel() != targets.numel() or found[0] not in (len(targets), targets.numel()):
             raise ValueError(f"{shapes}, and the data needs {instance.outputs} outputs")
@@ -101,7 +103,8 @@ def check_outputs(outputs: Any, targets: "Tensor", instance: Instance) -> None:
         form = ", ".join(["samples", *map(str, wanted[1:]), "classes"])
         raise ValueError(f"{shapes}, and the default loss needs one score for each class of each label: ({form})")
     scores = by_position(outputs, targets).detach()
-    if scores.shape[1] < instance.outputs and (scores.shape[1], instance.outputs) != (1, 2):
+    classes = 2 if instance.multilabel else instance.outputs
+    if scores.shape[1] < classes and (scores.shape[1], classes) != (1, 2):
         raise ValueError(f"{shapes}, and the data needs {instance.outputs} outputs")
     sums_to_one = scores.shape[1] > 1 and scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-5
     last = "softmax" if sums_to_one else ends_in(outputs)

@@ -14,6 +14,7 @@ from fedsim_des.engine.blockwise.primitives import Batch, Primitives
 from fedsim_des.engine.blockwise.splits import SplitReader
 from fedsim_des.engine.task import BY_ROW
 from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.metrics import BUILT_IN, Predictions, of_split
 from fedsim_des.problems.objective import own_metric
 from fedsim_des.problems.outputs import map_outputs, of_rows
 
@@ -76,8 +77,10 @@ class Evaluator:
         """Each model's scores on one split, by passing every row through it."""
         backend, length = self.backend, readers[0].length
         size, whole = backend.scored_rows(len(points)), backend.criterion.whole
-        names = wanted & backend.objective.metrics.keys()
+        names = wanted & backend.objective.own_metrics.keys()
+        built_in = (wanted & BUILT_IN.keys()) - names
         needs = {
+            "predictions": built_in,
             "loss": wanted & _LOSSES and not whole,
             "accuracy": wanted & {"accuracy", f"accuracy{BY_ROW}"},
             "outputs": names or (whole and wanted & _LOSSES and backend.criterion.by_sample),
@@ -88,7 +91,7 @@ class Evaluator:
         step = -(-length // (4 * size)) * size if backend.heavy(size) else length
         parts = [range(start, min(start + step, length), size) for start in range(0, length, step)]
         read = share(
-            lambda part: self._read(points, readers, needed, part), parts if needed else [], backend.heavy(size)
+            lambda part: self._read(points, readers, needed | built_in, part), parts if needed else [], backend.heavy(size)
         )
         columns = {name: [piece for part in read for piece in part[name]] for name in needed}
         results: list[Scores] = [{} for _ in points]
@@ -106,6 +109,9 @@ class Evaluator:
                 result[GRADIENT] = gradient
         for lane, (result, reader) in enumerate(zip(results, readers, strict=True)):
             outputs = _joined([piece[lane] for piece in columns["outputs"]], reader) if "outputs" in needed else None
+            if built_in:
+                found = Predictions.joined([piece[lane] for piece in columns["predictions"]], reader.own)
+                result |= {name: of_split(name, found, None if reader.pooled else reader.offsets) for name in built_in}
             if names:
                 result |= self._own_metrics(names, outputs, reader)
             if whole and wanted & _LOSSES:
@@ -140,6 +146,9 @@ class Evaluator:
             outputs = backend.outputs(at, x)
             if "accuracy" in wanted:
                 columns["accuracy"].append(backend.correct(outputs, y))
+            if "predictions" in wanted:
+                labels, scores = arrays.get(y[0]), (backend.scores(outputs, y, lane) for lane in range(lanes))
+                columns["predictions"].append([reader.predictions(own, labels, wanted) for own in scores])
             if "outputs" in wanted:
                 columns["outputs"].append([backend.as_module_gives(outputs, lane) for lane in range(lanes)])
             if "loss" in wanted and GRADIENT not in wanted:

@@ -13,6 +13,7 @@ from fedsim_des.core.work import Buffers
 from fedsim_des.engine.arrays import Array
 from fedsim_des.engine.backend import Backend
 from fedsim_des.engine.task import Task
+from fedsim_des.problems.outputs import by_position, scores_in
 
 
 class Stack(NamedTuple):
@@ -107,7 +108,7 @@ class Primitives(Backend):
         raise NotImplementedError
 
     def outputs(self, at: Stack, x: Array) -> Any:
-        """The model's outputs in evaluation mode, in the form that the next three methods read."""
+        """The model's outputs in evaluation mode, in the form that the next four methods read."""
         raise NotImplementedError
 
     def losses(self, outputs: Any, y: Array) -> Array:
@@ -121,6 +122,11 @@ class Primitives(Backend):
     def as_module_gives(self, outputs: Any, lane: int) -> Any:
         """A copy of one lane's outputs, for the user's metrics."""
         raise NotImplementedError
+
+    def scores(self, outputs: Any, y: Array, lane: int) -> NDArray:
+        """A copy of one lane's outputs, with a row for each label or target."""
+        scores = scores_in(self.as_module_gives(outputs, lane)).detach()
+        return by_position(scores, self.arrays.tensor(y[lane]), self.criterion.classes_second).cpu().numpy().copy()
 
     def squared_norms(self, flat: Array) -> Array:
         return (np if self.xp is np else self.xp.linalg).vecdot(flat, flat)

@@ -6,8 +6,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.errors import InputError
 from fedsim_des.engine.blockwise.primitives import Primitives
 from fedsim_des.problems.instance import Instance, Split
+from fedsim_des.problems.metrics import Predictions
 
 
 class SplitReader:
@@ -17,6 +19,9 @@ class SplitReader:
         self.split: Split = getattr(instance, name)
         self.criterion, rows = backend.criterion, self.split.rows
         self.masses = self.criterion.masses(self.split.y)
+        x, y = self.split.x, self.split.y
+        self.multilabel = instance.multilabel or (y.ndim == 2 and x.dtype.kind == "f" and x.ndim != 3)
+        """Whether the columns of y can be labels of their own. They cannot if the inputs are a sequence."""
         self.equal = name != "train"
         self.pooled = self.equal or backend.objective.pools_rows
         self.offsets = np.array([0, len(rows)]) if self.equal else instance.offsets
@@ -29,6 +34,16 @@ class SplitReader:
         self.own = rows - self.start if self.consecutive else np.arange(len(rows))
         """The split's rows among those that are read."""
         self.key = (id(self.split.x), id(self.split.y), self.start, end) if self.consecutive else id(self)
+
+    def predictions(self, scores: NDArray, y: NDArray, wanted: set[str]) -> Predictions:
+        """What the `wanted` built-in metrics need of some rows."""
+        criterion = self.criterion
+        if criterion.classifies:
+            multilabel = self.multilabel and scores.shape[1] == 1
+            return Predictions.of_scores(scores, y, wanted, multilabel, criterion.ignored, criterion.threshold)
+        if scores.size != y.size:
+            raise InputError("mae and r2 need one output for each target; write a metric of your own", ("problem",))
+        return Predictions(y, scores.reshape(y.shape))
 
     def groups(self, pooled: bool) -> list[slice]:
         """The batches whose losses make up a score: the whole split, or each client's rows."""

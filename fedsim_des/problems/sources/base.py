@@ -98,7 +98,8 @@ class Stored(DataSource):
     classes: Labels | None = None
     """Keep only the rows with these labels, as the data writes them: a list, or a range such as `36..61`."""
     task: Literal["classification", "regression", "multilabel"] | None = None
-    """By default, what the model is for; or else classification for text and whole numbers, regression for floats."""
+    """By default, what the model is for; or else classification for text and whole numbers, regression for floats.
+    `multilabel` takes a 0/1 column for each label."""
     shape: tuple[Count, ...] | None = None
     """Reshape each sample, such as `[1, 28, 28]`."""
     standardize: bool = False

@@ -45,7 +45,7 @@ class Compiled(Backend):
             raise UnsuitedError
         fused = context.once(Fused)
         kinds = [type(layer) for layer in fused.layers]
-        if kinds != [layers.Dense, layers.ReLU] * (len(kinds) // 2) + [layers.Dense]:
+        if context.instance.multilabel or kinds != [layers.Dense, layers.ReLU] * (len(kinds) // 2) + [layers.Dense]:
             raise UnsuitedError
         self.size, self.products, self.widest = fused.size, fused.products, _LARGEST_BATCH // fused.values
         self.l2, self.shape = self.objective.l2, (self.size,)

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsim_des.engine.accelerators.fused import heads, layers
 from fedsim_des.engine.arrays import Array, Arrays
@@ -104,6 +105,9 @@ class Fused(Blockwise):
     def correct(self, outputs: Array, y: Array) -> Array:
         return self.head.correct(outputs, y, self.criterion.threshold)
 
+    def scores(self, outputs: Array, y: Array, lane: int) -> NDArray:
+        return self.arrays.get(outputs[:, lane]).T.copy().reshape(prod(y.shape[1:]), -1)
+
     def as_module_gives(self, outputs: Array, lane: int) -> Any:
         return self.arrays.tensor(outputs[:, lane]).T.clone()
 
@@ -148,7 +152,7 @@ def _pooling_first(chain: list[Layer]) -> list[Layer]:
 
 
 def _head(objective: Objective, arrays: Arrays, criterion: Criterion, instance: Instance, outputs: int) -> heads.Head:
-    if instance.train.x.dtype.kind != "f" or (instance.task == "classification" and instance.train.y.ndim > 1):
+    if instance.is_sequential or (instance.multilabel and outputs != instance.outputs):
         raise UnsuitedError
     if objective.loss:
         head = heads.UserLoss(arrays, criterion)
@@ -157,4 +161,6 @@ def _head(objective: Objective, arrays: Arrays, criterion: Criterion, instance: 
         return head
     if instance.task == "regression":
         return heads.SquaredError(arrays)
+    if instance.multilabel:
+        return heads.MultiLabel(arrays)
     return heads.BinaryCrossEntropy(arrays) if outputs == 1 else heads.CrossEntropy(arrays)

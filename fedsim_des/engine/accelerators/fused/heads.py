@@ -23,6 +23,8 @@ class Head:
         raise NotImplementedError
 
     def correct(self, z: Array, y: Array, threshold: float) -> Array:
+        if y.ndim == 3:  # Several labels to a row.
+            return ((z > threshold) == self.xp.moveaxis(y, -1, 0)).sum(0)
         if len(z) == 1:
             return (z[0] > threshold) == y
         # The first of the largest outputs, as argmax finds it, which is slow along this axis.
@@ -69,6 +71,17 @@ class BinaryCrossEntropy(Head):
         if weights is not None:
             xp.divide(weights * targets, 1 + xp.exp(-error), out=z[0])
         return error.clip(min=0) + xp.log1p(xp.exp(-abs(error))) if losses else None
+
+
+class MultiLabel(BinaryCrossEntropy):
+    """The mean over the outputs of each one's cross-entropy."""
+
+    def encode(self, y: Array) -> Array:
+        return self.xp.moveaxis(super().encode(y), -1, 1)
+
+    def __call__(self, z: Array, targets: Array, weights: Array, losses: bool) -> Array:
+        found = super().__call__(z[None], targets, None if weights is None else weights / len(z), losses)
+        return found.mean(0) if losses else None
 
 
 class SquaredError(Head):
