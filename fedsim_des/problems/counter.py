@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedsim_des.problems.outputs import parts_of
-
 from fedsim_des.core.operations import Counts
+from fedsim_des.problems.outputs import parts_of
 
 _LEFT_FACTOR = dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), 0) | dict.fromkeys(
     ("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), 1

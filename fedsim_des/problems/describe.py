@@ -36,7 +36,9 @@ def _task(instance: Instance) -> str:
     names = [str(name) for name in (instance.class_names or ())[:12]]
     renamed = names != [str(number) for number in range(len(names))]
     listed = f" ({', '.join(names)}{', ...' * (instance.outputs > len(names))})" if renamed else ""
-    return f"classification from {inputs} to {instance.outputs:,} {'labels' if instance.multilabel else 'classes'}{listed}"
+    return (
+        f"classification from {inputs} to {instance.outputs:,} {'labels' if instance.multilabel else 'classes'}{listed}"
+    )
 
 
 def _shortened(names: Sequence[str]) -> str:

@@ -91,7 +91,9 @@ class Evaluator:
         step = -(-length // (4 * size)) * size if backend.heavy(size) else length
         parts = [range(start, min(start + step, length), size) for start in range(0, length, step)]
         read = share(
-            lambda part: self._read(points, readers, needed | built_in, part), parts if needed else [], backend.heavy(size)
+            lambda part: self._read(points, readers, needed | built_in, part),
+            parts if needed else [],
+            backend.heavy(size),
         )
         columns = {name: [piece for part in read for piece in part[name]] for name in needed}
         results: list[Scores] = [{} for _ in points]

@@ -16,6 +16,7 @@ from fedsim_des.federation.budget import Costs
 from fedsim_des.federation.pipeline import Pipeline
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
+from fedsim_des.problems.metrics import BUILT_IN
 from fedsim_des.problems.operations import count_operations
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.scenario.loading import Point
@@ -104,7 +105,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
             instance = problem.instance(clients, seed)
             problem.check(instance)
             layout, data_bytes = problem.layout(instance), instance.nbytes
-            known = (*problem.metric_names(instance), *SECANTS)
+            known = (*problem.metric_names(instance, unlisted=True), *SECANTS)
         metrics = _metrics(scenario, known) if problem else ()
     setting = Setting(
         clients=clients,
@@ -193,7 +194,9 @@ def _metrics(scenario: Scenario, known: tuple[str, ...]) -> tuple[str, ...]:
     asked, target = scenario.evaluate.metrics, scenario.target
     wanted: dict[str, tuple] = {name: ("evaluate", "metrics", index) for index, name in enumerate(asked or ())}
     if asked is None:
-        wanted = {name: () for name in known if name == "train_loss" or name.startswith(("test_", "validation_"))}
+        unlisted = BUILT_IN.keys() - scenario.problem.metrics.keys() if scenario.problem else set()
+        listed = [name for name in known if name.partition("_")[2] not in unlisted]
+        wanted = {name: () for name in listed if name == "train_loss" or name.startswith(("test_", "validation_"))}
     if target:
         wanted[target.metric] = ("target", target.metric)
     for name, key in wanted.items():
