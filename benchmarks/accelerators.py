@@ -20,6 +20,7 @@ class Case(NamedTuple):
     off: tuple[str, ...] = ()
     """Accelerators that would take its jobs, and so are off on both sides."""
     steps: int = 50
+    seeds: int = 1
 
 
 CASES = [
@@ -32,6 +33,7 @@ CASES = [
     Case("grouped_convolutions", "lenet", off=("small_convolutions",), steps=10),
     Case("grouped_convolutions", "cnn", steps=5),
     Case("mapped", "embedding", own_model=True),
+    Case("mapped", "embedding", own_model=True, steps=20, seeds=5),
     Case("channels_last", "batchnorm", own_model=True),
     Case("channels_last", "lenet", off=("small_convolutions", "grouped_convolutions"), steps=10),
     Case("shortcuts", "dropout", own_model=True),
@@ -54,10 +56,11 @@ def _row(bench: Bench, call: Callable[..., Found], case: Case) -> Iterator[list[
             {"data": "quadratic", "penalty": "log_sum"}, 100, {"algorithm": "gd", "lr": 0.01}
         )
     else:
-        scenario = targets.workload(bench, case.workload, own_model=case.own_model)
+        scenario = targets.workload(bench, case.workload, own_model=case.own_model, seeds=case.seeds)
         scenario["defaults"]["local_steps"] = case.steps
     found = call("accelerators:duel", scenario=scenario, name=case.accelerator, off=case.off, seconds=bench.size(5, 0))
-    label = case.workload + (f", without {' or '.join(case.off)}" if case.off else "")
+    label = case.workload + f", {case.seeds} seeds" * (case.seeds > 1)
+    label += f", without {' or '.join(case.off)}" if case.off else ""
     if case.accelerator not in found["used"][0]:
         yield [case.accelerator, label, "did not run here", *[""] * (len(COLUMNS) - 3)]
         return
