@@ -63,6 +63,7 @@ def run(
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to run on.")] = None,
     timing_only: TimingOnly = False,
     no_report: Annotated[bool, typer.Option("--no-report", help="Write no report.html or plot.")] = False,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write to DIR/tensorboard.")] = False,
 ) -> None:
     """Run every method on every seed. The same command resumes."""
     with _loading():
@@ -81,6 +82,7 @@ def run(
             cluster=cluster,
             timing_only=timing_only,
             report=not no_report,
+            tensorboard=tensorboard,
         )
     except (KeyboardInterrupt, OSError) as error:
         interrupted = isinstance(error, KeyboardInterrupt)

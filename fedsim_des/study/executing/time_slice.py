@@ -24,6 +24,7 @@ from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.threads import one_thread
 from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.study.executing.driver import Driver
+from fedsim_des.study.executing.nearing import Approach, untouched
 from fedsim_des.study.planning.plan import Plan, SeedGroup
 from fedsim_des.study.storing.origins import origin_files
 from fedsim_des.study.storing.parts import Packer, SliceResult, encode_clients
@@ -56,7 +57,7 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
         run.restore(snapshot)
     started, held = time.perf_counter(), _held(case.method)
     packer = Packer(driver.rows, case, plan)
-    _drive(driver, packer, started + time_slice.seconds, report)
+    _drive(driver, packer, started + time_slice.seconds, Approach(driver.runs, started - began), report)
     if changed := [name for name, value in _held(case.method).items() if value != held[name]]:
         advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
         return crashed(group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
@@ -72,6 +73,7 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
         }
     else:
         done.snapshot = [run.snapshot() for run in driver.runs]
+        done.untouched = untouched(driver.runs)
     done.parts = packer.files()
     if time_slice.snapshot is None and group.describes:
         simulations = [run.simulation for run in driver.runs if run.seed in group.describes]
@@ -99,13 +101,15 @@ def _held(method: Algorithm) -> dict[str, str]:
     return {type(own).__name__: repr((own, own.__pydantic_private__)) for own in own_components(method)}
 
 
-def _drive(driver: Driver, packer: Packer, until: float, report: Callable[[float], None] | None) -> None:
+def _drive(
+    driver: Driver, packer: Packer, until: float, approach: Approach, report: Callable[[float], None] | None
+) -> None:
     reported = time.perf_counter()
     with _quiet_and_repeatable():
         while not driver.finished:
             driver.advance()
             now = time.perf_counter()
-            if now >= until or packer.count_jobs() >= MOST_ROWS:
+            if now >= until or approach.pauses(now) or packer.count_jobs() >= MOST_ROWS:
                 break
             if report and now - reported > 0.1:
                 report(driver.progress)
