@@ -18,6 +18,7 @@ import pandas as pd
 import fedsim_des as fd
 from fedsim_des.algorithms.time_aware.method import Part
 from fedsim_des.analysis.intervals import Interval, Sample, ratio, typical
+from fedsim_des.analysis.summary import sample_of
 from fedsim_des.core.options import plain
 from fedsim_des.scenario.loading import load
 from fedsim_des.study.planning.study import Study
@@ -98,11 +99,12 @@ class Family:
         return best, losses[best], reported.set_index("seed")["loss"]
 
     def tuned(self, name: str, trials: Settings) -> Settings:
-        """The setting that is soonest on the tuning seeds. A miss counts as later the further off it ends."""
+        """The setting that is soonest on the tuning seeds. A miss or a loss is later the further off it ends."""
         best, targets, _ = self.pacemaker
         if name != "uniform":
             runs = self.race(f"{name}-trials", trials, targets, 1)
-            lateness = np.log(runs["time"]) + ~runs["reached"] * np.log(2 * runs["loss"] / runs["target"])
+            missed = ~runs["reached"] | runs["lost"]
+            lateness = np.log(runs["time"]) + missed * np.log(2 * runs["loss"] / runs["target"])
             best = lateness.groupby(runs["method"]).mean().idxmin()
         return {best: trials[best]}
 
@@ -144,7 +146,12 @@ def _with_loss(runs: pd.DataFrame, results: Any) -> pd.DataFrame:
 
 
 def _sample(runs: pd.DataFrame, measure: str) -> Sample:
-    return Sample(runs[measure].to_numpy(float), runs["reached"].to_numpy(bool))
+    return sample_of(runs, measure, np.arange(len(runs)))
+
+
+def _shortfall(runs: pd.DataFrame) -> str:
+    counts = {"missed": (~runs["reached"]).sum(), "lost": runs["lost"].sum()}
+    return "".join(f", {count} {name}" for name, count in counts.items() if count)
 
 
 def _number(value: float) -> str:
@@ -158,8 +165,7 @@ def _cell(interval: Interval) -> str:
 
 
 def _versus(runs: pd.DataFrame, ours: pd.DataFrame, measure: str) -> str:
-    missed = (~runs["reached"]).sum() if measure == "time" else 0
-    return _cell(ratio(_sample(runs, measure), _sample(ours, measure))) + (f", {missed} missed" if missed else "")
+    return _cell(ratio(_sample(runs, measure), _sample(ours, measure))) + _shortfall(runs) * (measure == "time")
 
 
 def _print(title: str, columns: dict[str, dict[str, str]]) -> None:
@@ -173,8 +179,7 @@ def print_league(entries: dict[str, dict[str, pd.DataFrame]]) -> None:
         columns = {}
         for family, runs in entries.items():
             amount = Interval(*np.divide(typical(_sample(runs[OURS], measure)), size))
-            missed = (~runs[OURS]["reached"]).sum()
-            columns[family] = {f"{OURS}, {unit}": _cell(amount) + (f", {missed} missed" if missed else "")}
+            columns[family] = {f"{OURS}, {unit}": _cell(amount) + _shortfall(runs[OURS])}
             columns[family] |= {name: _versus(own, runs[OURS], measure) for name, own in runs.items() if name != OURS}
         _print(f"{measure} to the target: {OURS}'s, and the others' as multiples of it", columns)
     chosen = {family: {name: own["setting"].iloc[0] for name, own in runs.items()} for family, runs in entries.items()}

@@ -26,7 +26,8 @@ _Analysis = TypeVar("_Analysis", bound=Callable[..., pd.DataFrame])
 def _warning_if_unfinished(analysis: _Analysis) -> _Analysis:
     @wraps(analysis)
     def warned(folder: Folder, *args: Any, **options: Any) -> pd.DataFrame:
-        if missing := folder.unfinished:
+        if not vars(folder).get("_warned") and (missing := folder.unfinished):
+            vars(folder)["_warned"] = True  # A notebook forgets at each cell which warnings it has shown.
             warnings.warn(missing, InputWarning, stacklevel=2)
         return analysis(folder, *args, **options)
 

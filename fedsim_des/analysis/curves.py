@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from fedsim_des.analysis.folder import FAILED, Folder, remembered
+from fedsim_des.analysis.intervals import Interval, median_limits
 from fedsim_des.analysis.targets import check_measure, check_metric, higher_is_better
+from fedsim_des.core.target import should_rise
 
 _WIDE_GAP = 0.25
 """Skipped rounds, as a share of the rounds before them, past which a straight line is only a guess."""
@@ -30,7 +32,9 @@ def curves(folder: Folder, metric: str = "train_loss", x: str = "time", steps: i
     check_measure(folder, x)
     courses, worst = _courses(folder, metric, "round" if x == "rounds" else x), _worst(folder, metric)
     status, spent = folder.runs["status"].to_numpy(), folder.runs[x].fillna(0).to_numpy()
-    lasts = np.array([np.nan_to_num(course.along).max(initial=0) for course in courses])
+    # A method that is not private has no epsilon, or an infinite one.
+    measurable = np.isfinite(folder.runs[x].to_numpy(float))
+    lasts = np.array([np.nan_to_num(course.along, posinf=0).max(initial=0) for course in courses])
     firsts = pd.Series([course.along[course.along > 0].min(initial=np.inf) for course in courses], dtype=float)
     firsts = firsts.groupby(folder.points_of(folder.runs)).min()
     ends = pd.Series([np.quantile(lasts[case.runs], 0.5, method="higher") for case in folder.cases])
@@ -38,6 +42,8 @@ def curves(folder: Folder, metric: str = "train_loss", x: str = "time", steps: i
     grids = {point: _grid(firsts[point], own.max(), steps) for point, own in ends.groupby(points)}
     frames = []
     for case, end in zip(folder.cases, ends, strict=True):
+        if x == "epsilon" and not measurable[case.runs].any():
+            continue
         grid = np.append(grids[case.point][grids[case.point] < end], end)
         table = np.empty((len(case.runs), len(grid)))
         guessed = np.zeros(table.shape, bool)
@@ -53,12 +59,23 @@ def curves(folder: Folder, metric: str = "train_loss", x: str = "time", steps: i
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=columns)
 
 
-def final_values(folder: Folder, metric: str) -> list[float]:
-    """For each case, the median over seeds of a metric's last value; a run that diverged or crashed is the worst."""
+def last_values(folder: Folder, metric: str) -> np.ndarray:
+    """Each run's last value of a metric; one that diverged or crashed has the worst."""
     worst = _worst(folder, metric)
     last = np.array([values[-1] if len(values) else worst for *_, values in _courses(folder, metric, "round")])
     last[folder.runs["status"].isin(["diverged", "error"])] = worst
-    return [float(_quantile(last[case.runs], 0.5)) for case in folder.cases]
+    return last
+
+
+def final_values(folder: Folder, metric: str) -> list[Interval]:
+    """For each case, the median over seeds of a metric's last value, with its 95% limits."""
+    last, found = last_values(folder, metric), []
+    for values in (last[case.runs] for case in folder.cases):
+        low, high = median_limits(values, logarithmic=not higher_is_better(folder, metric))
+        if should_rise(metric):  # The built-in scores end at 1, and all but R² begin at 0.
+            low, high = np.clip([low, high], min(-np.inf if "r2" in metric else 0, values.min()), max(1, values.max()))
+        found.append(Interval(float(_quantile(values, 0.5)), float(low), float(high)))
+    return found
 
 
 def _grid(first: float, end: float, steps: int) -> np.ndarray:

@@ -1,54 +1,55 @@
 """Matplotlib figures. They belong to no pyplot window: show one in a notebook, or call its `savefig`."""
 
 from collections.abc import Sequence
-from textwrap import fill
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fedsim_des.analysis.activity import PHASES, TIMES, Activity, phase_edges
 from fedsim_des.analysis.comparison import loses_target
 from fedsim_des.analysis.curves import curves
+from fedsim_des.analysis.drawing import Canvas, Drawn, label, log_if_wide
 from fedsim_des.analysis.folder import Folder, WhichPoint
 from fedsim_des.analysis.pace import unlike_rounds
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
 from fedsim_des.analysis.summary import compared_amounts, summary
 from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
-from fedsim_des.analysis.wording import plain, point_name
+from fedsim_des.analysis.wording import point_name, readable
 from fedsim_des.core.errors import InputError, unknown
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; dashes separate methods that share one.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _DASHES = ("-", "--", ":", "-.")
 _PHASE_COLOURS = {"download": "#56b4e9", "compute": "#0072b2", "upload": "#e69f00", "waiting": "#cfd4da"}
-_AXES = {"time": "simulated time (s)", "local_cost": "local cost (gradient calls)", "energy": "energy (J)"}
-_WIDTH = 4.8
 
 
 class Plots:
-    """The figures of a study. With a sweep, `point` picks the sweep point to draw."""
+    """The figures of a study. With a sweep, `point` picks the sweep point to draw.
+
+    Each method returns a new figure or, given Matplotlib axes as `ax`, draws on those and returns them.
+    """
 
     def __init__(self, results: Folder) -> None:
         self._results = results
 
-    def curves(self, metric: str = "train_loss", x: str = "time", point: WhichPoint = None) -> Figure:
-        """A metric against time, cost, local cost, rounds, energy, money or bytes: medians, and quartiles shaded."""
+    def curves(
+        self, metric: str = "train_loss", x: str = "time", point: WhichPoint = None, *, ax: Axes | None = None
+    ) -> Drawn:
+        """A metric against time, cost, local cost, rounds, or another amount: medians, and quartiles shaded."""
         index = self._results.point_index(point)
         rows = self._results.rows_at(curves(self._results, metric, x), index).replace([np.inf, -np.inf], np.nan)
-        figure, axes = _figure(3)
+        axes = (canvas := Canvas(ax)).axes
         lines, marks, shade = {}, {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
         for method, own in rows.groupby("method", sort=False):
             style = self._style(method)
-            label = method if own[metric].notna().iloc[-1] else f"{method} (failed)"
+            name = method if own[metric].notna().iloc[-1] else f"{method} (failed)"
             # Without the repeats of a held value, the line joins evaluations instead of forming stairs.
             own = own[own[metric].ne(own[metric].shift()) | (own[x] == own[x].max())]
-            (lines[label],) = axes.plot(own[x], own[metric].where(own["measured"]), linewidth=1.5, **style)
+            (lines[name],) = axes.plot(own[x], own[metric].where(own["measured"]), linewidth=1.5, **style)
             if not own["measured"].all():
                 guess: dict[str, Any] = {"linewidth": 1, "linestyle": (0, (1, 2))}
                 axes.plot(own[x], own[metric], color=style["color"], **guess)
@@ -68,19 +69,21 @@ class Plots:
         soonest = np.fmin(ends.min(), 2 * _mostly_trained(rows, metric, x, higher_is_better(self._results, metric)))
         if ends.max() > 20 * soonest:
             start = max(soonest / 50, rows.loc[rows[x] > 0, x].min())
-            _log_if_wide(axes, "x", [start, ends.max()])
+            log_if_wide(axes, "x", [start, ends.max()])
             axes.set_xlim(start, ends.max())
-        axes.set(xlabel=_axis_name(x), ylabel=_label(metric), xmargin=0)
-        _legend(figure, lines | marks)
-        return figure
+        axes.set(ylabel=label(readable(metric), 34), xmargin=0)
+        canvas.name_axis("x", x)
+        return canvas.done(lines | marks)
 
-    def comparison(self, measure: str = "time", target: Wanted = None, point: WhichPoint = None) -> Figure:
+    def comparison(
+        self, measure: str = "time", target: Wanted = None, point: WhichPoint = None, *, ax: Axes | None = None
+    ) -> Drawn:
         """Each method's amount to the target, with its 95% interval and a mark for every seed."""
         runs = self._results.rows_at(compared_amounts(self._results, target), point).query("not left_out")
         rows, column = self._estimates(measure, target)
         rows = self._results.rows_at(rows, point).assign(loses=loses_target)
         rows = rows.sort_values(["loses", column, "missed"], kind="stable")
-        figure, axes = _rows_figure(rows["method"])
+        axes = (canvas := Canvas.with_rows(ax, list(rows["method"]))).axes
         marks, drawn = {}, [*runs[measure].dropna(), *_drawn_limits(rows, column)]
         for y, row in enumerate(rows.to_dict("records")):
             colour, own = self._style(row["method"])["color"], runs[runs["method"] == row["method"]]
@@ -97,12 +100,11 @@ class Plots:
                 limits = np.minimum([row[f"{column}_low"], row[f"{column}_high"]], max(drawn))
                 axes.plot(limits, [y, y], color=colour, linewidth=2)
                 axes.plot(row[column], y, "o", color=colour)
-        _log_if_wide(axes, "x", drawn)
-        axes.set_xlabel(f"{_axis_name(measure)} to target")
-        _legend(figure, marks)
-        return figure
+        log_if_wide(axes, "x", drawn)
+        canvas.name_axis("x", measure, f"{readable(measure)} to target")
+        return canvas.done(marks)
 
-    def sweep(self, measure: str = "time", target: Wanted = None) -> Figure:
+    def sweep(self, measure: str = "time", target: Wanted = None, *, ax: Axes | None = None) -> Drawn:
         """Each method's amount to the target, or for a round or a reply if there is none, across the sweep points."""
         results = self._results
         rows, column = self._estimates(measure, target)
@@ -110,7 +112,7 @@ class Plots:
         missed = rows["missed" if "missed" in rows else "failed"] > 0
         loses = loses_target(rows) if "lost" in rows else missed & False
         rows = rows.replace(np.inf, np.nan)
-        figure, axes = _figure(3)
+        axes = (canvas := Canvas(ax)).axes
         lines, marks, count = {}, {}, len(results.methods)
         for method, own in rows.groupby("method", sort=False):
             at = results.points_of(own) + (results.methods.index(method) - (count - 1) / 2) * min(0.1, 0.6 / count)
@@ -129,42 +131,44 @@ class Plots:
                     axes.plot(at, heights, color=style["color"], zorder=3, **hollow)
                     marks[name] = Line2D([], [], color="#777", **hollow)
         ticks = range(0, len(results.points), -(-len(results.points) // 12))
-        names = [_label(", ".join(map(str, results.points[tick]["values"].values())), 24) for tick in ticks]
+        names = [label(", ".join(map(str, results.points[tick]["values"].values())), 24) for tick in ticks]
         crowded = sum(map(len, names)) > 45
         axes.set_xticks(ticks, names, rotation=40 * crowded, ha="right" if crowded else "center")
-        _log_if_wide(axes, "y", [*rows[column].dropna(), *bounds.dropna(), *_drawn_limits(rows, column)])
-        ylabel = _axis_name(measure) + column.removeprefix(measure).replace("_", " ")
-        axes.set(xlabel=_label(", ".join(results.sweep), 55), ylabel=ylabel)
-        _legend(figure, lines | marks)
-        return figure
+        log_if_wide(axes, "y", [*rows[column].dropna(), *bounds.dropna(), *_drawn_limits(rows, column)])
+        axes.set_xlabel(label(", ".join(results.sweep), 55))
+        canvas.name_axis("y", measure, readable(measure) + column.removeprefix(measure).replace("_", " "))
+        return canvas.done(lines | marks)
 
-    def time_breakdown(self, point: WhichPoint = None) -> Figure:
+    def time_breakdown(self, point: WhichPoint = None, *, ax: Axes | None = None) -> Drawn:
         """Where the time of a mean job went."""
         rows = self._results.rows_at(Activity(self._results).time_breakdown(), point)
-        figure, axes = _rows_figure(rows["method"])
+        axes = (canvas := Canvas.with_rows(ax, list(rows["method"]))).axes
         left, bars = np.zeros(len(rows)), {}
         for phase, colour in _PHASE_COLOURS.items():
             seconds = rows[phase].fillna(0).to_numpy()
             bars[phase] = axes.barh(range(len(rows)), seconds, 0.65, left=left, color=colour)
             left = left + seconds
-        axes.set_xlabel("mean seconds a job")
-        _legend(figure, bars)
-        return figure
+        canvas.name_axis("x", "time", "mean time a job")
+        return canvas.done(bars)
 
-    def sampling(self, method: str, seed: int | None = None, point: WhichPoint = None) -> Figure:
-        """A run's last recorded q, against the clients' times and against their importance."""
+    def sampling(
+        self, method: str, seed: int | None = None, point: WhichPoint = None, *, ax: Axes | None = None
+    ) -> Drawn:
+        """A run's last recorded q, against the clients' times and against their importance. `ax` may be a pair."""
         rows = last_distribution(self._results, self._results.run_index(method, seed, point))
         if rows.empty:
             raise InputError(f"'{method}' recorded no q: the samplers `statistical` and `adaptive` do")
-        return distribution_figure(rows)
+        return distribution_figure(rows, ax)
 
-    def timeline(self, method: str, seed: int | None = None, point: WhichPoint = None, jobs: int = 60) -> Figure:
+    def timeline(
+        self, method: str, seed: int | None = None, point: WhichPoint = None, jobs: int = 60, *, ax: Axes | None = None
+    ) -> Drawn:
         """The first `jobs` jobs of a run, a row for each client that had one."""
         run = self._results.run_index(method, seed, point)
         batches = self._results.scan("jobs", [*TIMES, "client", "outcome"], run)
         rows = pd.concat(batch.nsmallest(jobs, "start") for batch in batches).nsmallest(jobs, "start")
         clients, y = np.unique(rows["client"], return_inverse=True)
-        figure, axes = _figure(3.3)
+        axes = (canvas := Canvas(ax, 3.3)).axes
         edges = phase_edges(rows)
         parts: dict[str, Any] = {}
         for phase, begin, end in zip(PHASES, edges, edges[1:], strict=False):
@@ -176,36 +180,36 @@ class Plots:
         axes.autoscale_view()
         ticks = range(0, len(clients), len(clients) // 12 + 1)
         axes.set_yticks(ticks, [str(clients[tick]) for tick in ticks])
-        axes.set(xlabel=_axis_name("time"), ylabel="client", ylim=(max(len(clients), 1) - 0.4, -0.6))
-        axes.set_title(_label(f"{method}, seed {self._results.runs['seed'][run]}", 50), size=9)
+        canvas.name_axis("x", "time")
+        axes.set(ylabel="client", ylim=(max(len(clients), 1) - 0.4, -0.6))
+        axes.set_title(label(f"{method}, seed {self._results.runs['seed'][run]}", 50), size=9)
         axes.grid(False, axis="y")
-        _legend(figure, parts)
-        return figure
+        return canvas.done(parts)
 
-    def loss(self) -> Figure:
+    def loss(self, *, ax: Axes | None = None) -> Drawn:
         """The loss against simulated time at the first sweep point; without metrics, the rounds done."""
         results = self._results
         point = results.cases[0].point if results.cases else 0
         if not (metrics := results.metric_names):
-            figure = self.progress(point)
+            drawn = self.progress(point, ax=ax)
         else:
             x = "time" if (results.runs["time"] > 0).any() else "cost"
-            figure = self.curves("train_loss" if "train_loss" in metrics else metrics[0], x, point)
-        figure.axes[0].set_title(_label(point_name(results, point), 55), size=9)
-        return figure
+            drawn = self.curves("train_loss" if "train_loss" in metrics else metrics[0], x, point, ax=ax)
+        (ax or drawn.axes[0]).set_title(label(point_name(results, point), 55), size=9)
+        return drawn
 
-    def progress(self, point: WhichPoint = None) -> Figure:
+    def progress(self, point: WhichPoint = None, *, ax: Axes | None = None) -> Drawn:
         """Rounds done against simulated time, a line for each of the first 20 seeds."""
         rows = self._results.rows_at(self._results.metrics, point)
         rows = rows[rows["seed"].isin(rows["seed"].unique()[:20])]
-        figure, axes = _figure(3)
+        axes = (canvas := Canvas(ax)).axes
         lines = {}
         for (method, _), own in rows.groupby(["method", "seed"], sort=False):
             own = own.iloc[np.unique(np.linspace(0, len(own) - 1, 100).astype(int))]
             (lines[method],) = axes.plot(own["time"], own["round"], linewidth=1, alpha=0.7, **self._style(method))
-        axes.set(xlabel=_axis_name("time"), ylabel="rounds", xmargin=0)
-        _legend(figure, lines)
-        return figure
+        axes.set(ylabel="rounds", xmargin=0)
+        canvas.name_axis("x", "time")
+        return canvas.done(lines)
 
     def _estimates(self, measure: str, target: Wanted) -> tuple[pd.DataFrame, str]:
         suffix = "_to_target"
@@ -235,57 +239,6 @@ def _drawn_limits(rows: pd.DataFrame, column: str) -> list[float]:
     return limits[np.isfinite(limits)].tolist()
 
 
-def _label(text: object, width: int = 30) -> str:
-    """Users' text, wrapped, and never read as mathematics."""
-    return fill(plain(text), width, max_lines=3, placeholder="...").replace("$", r"\$")
-
-
-def _axis_name(measure: str) -> str:
-    return _AXES.get(measure, measure)
-
-
-def _figure(height: float) -> tuple[Figure, Axes]:
-    figure = Figure((_WIDTH, height), layout="constrained")
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(color="#e8eaed", linewidth=0.7)
-    axes.set_axisbelow(True)
-    axes.tick_params(labelsize=9)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    return figure, axes
-
-
-def _rows_figure(methods: pd.Series) -> tuple[Figure, Axes]:
-    """A figure with a labelled row for each method, from the top."""
-    names = [_label(method, 20) for method in methods]
-    lines = max((name.count("\n") for name in names), default=0) + 1
-    figure, axes = _figure(max(1.7, 0.7 + len(names) * max(0.28, 0.16 * lines)))
-    axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.grid(False, axis="y")
-    return figure, axes
-
-
-def _legend(figure: Figure, handles: dict[Any, Any]) -> None:
-    """Put a legend below the axes, and make the figure taller by as much."""
-    if not handles:
-        return
-    labels = [_label(name) for name in handles]
-    widths = [min(30, len(label)) + 7 for label in labels]
-    columns = len(labels) if sum(widths) <= 66 else max(2, 66 // max(widths))
-    figure.legend(
-        handles.values(),
-        labels,
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-        fontsize=8.5,
-        columnspacing=1,
-    )
-    lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
-    figure.set_figheight(figure.get_figheight() + 0.1 + 0.18 * lines)
-
-
 def _fit_rising(axes: Axes, values: Sequence[float], least_end: float) -> None:
     """Scale the y axis for an accuracy: methods differ near the top, so the first climb is left below."""
     top = max(values)
@@ -296,19 +249,6 @@ def _fit_rising(axes: Axes, values: Sequence[float], least_end: float) -> None:
 def _fit_falling(axes: Axes, values: Sequence[float], start: float) -> None:
     """Scale the y axis for a metric that should fall: a method that blows up leaves by the top."""
     kept = [value for value in values if not value > 3 * start > 0]
-    _log_if_wide(axes, "y", kept)
+    log_if_wide(axes, "y", kept)
     if len(kept) < len(values) and min(kept) > 0:
         axes.set_ylim(min(kept) * 0.8, 3 * start)
-
-
-def _log_if_wide(axes: Axes, which: str, values: Sequence[float]) -> None:
-    if not values or min(values) <= 0 or max(values) < 5 * min(values):
-        return
-    axes.set(**{f"{which}scale": "log"})
-    axis = getattr(axes, f"{which}axis")
-    # Labels side by side need more room than labels above each other.
-    if max(values) < (60 if which == "x" else 300) * min(values):
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    # Plain numbers: laying out powers of ten as mathematics would take longer than the rest of the figure.
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_locator(NullLocator())

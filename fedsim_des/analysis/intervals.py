@@ -9,7 +9,7 @@ from math import inf, isnan, nan
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr, stdtrit
+from scipy.special import bdtr, log_ndtr, stdtrit
 
 _MOST_FOLDS = 100
 
@@ -76,6 +76,24 @@ def ratio(above: Sample, below: Sample) -> Interval:
         return interval
     estimate, low, high = _spanning(interval, *map(_ratio, above.ends, reversed(below.ends)))
     return Interval(estimate, 0 if _from_zero(above) else low, inf if _from_zero(below) else high)
+
+
+def median_limits(values: np.ndarray, logarithmic: bool) -> tuple[float, float]:
+    """95% limits for the median. From 6 values on they are order statistics, which assume nothing.
+
+    Fewer cannot bound a median by themselves, so they get Student's interval, widened to hold their own median.
+    """
+    values, count = np.sort(values), len(values)
+    if outside := int((bdtr(np.arange(count), count, 0.5) <= 0.025).sum()):
+        return float(values[outside - 1]), float(values[-outside])
+    if count < 2 or not np.isfinite(values).all():
+        return nan, nan
+    logarithmic = logarithmic and values[0] > 0
+    scaled = np.log(values) if logarithmic else values
+    limits = scaled.mean() + np.array([-1, 1]) * stdtrit(count - 1, 0.975) * scaled.std(ddof=1) / np.sqrt(count)
+    with np.errstate(over="ignore"):
+        low, high = np.exp(limits) if logarithmic else limits
+    return float(min(low, np.median(values))), float(max(high, np.median(values)))
 
 
 def _spanning(interval: Interval, least: Interval, most: Interval) -> Interval:

@@ -1,10 +1,13 @@
 """The picture of what the `statistical` and `adaptive` samplers chose."""
 
+from typing import Any
+
+import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from fedsim_des.analysis.drawing import WIDTH, Drawn, OwnFigure
 from fedsim_des.analysis.folder import Folder
 
 COLUMNS = ["round", "q", "share", "grad_norm", "job_time"]
@@ -19,15 +22,16 @@ def last_distribution(folder: Folder, run: int) -> pd.DataFrame:
     return rows[rows["round"] == rows["round"].max()]
 
 
-def distribution_figure(rows: pd.DataFrame) -> Figure:
-    """q against each of the two things that it depends on, coloured by the other."""
+def distribution_figure(rows: pd.DataFrame, ax: Any = None) -> Drawn:
+    """q against each of the two things that it depends on, coloured by the other. A single `ax` gets the first."""
     rows = rows.assign(importance=rows["share"] * rows["grad_norm"])
-    figure = Figure((4.8, 4.8), layout="constrained")
-    for axes, along, other in zip(figure.subplots(2), _LABELS, reversed(_LABELS), strict=True):
+    drawn = OwnFigure((WIDTH, 4.8), layout="constrained") if ax is None else ax
+    panels = drawn.subplots(2) if ax is None else np.ravel(ax)
+    for axes, along, other in zip(panels, _LABELS, reversed(_LABELS), strict=False):
         dots = axes.scatter(rows[along], rows["q"], 14, rows[other], norm=LogNorm(), rasterized=len(rows) > 500)
-        figure.colorbar(dots, label=_LABELS[other])
+        axes.figure.colorbar(dots, ax=axes, label=_LABELS[other])
         axes.set(xscale="log", yscale="log", xlabel=_LABELS[along], ylabel="probability $q_i$")
         axes.spines[["top", "right"]].set_visible(False)
         if rows[along].max() > 3 * rows[along].min():
             axes.xaxis.set_minor_formatter(NullFormatter())
-    return figure
+    return drawn

@@ -1,6 +1,7 @@
 """What the report says about one sweep point. To add a section, write a function and list it in `SECTIONS`."""
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import NamedTuple
 
 import pandas as pd
@@ -9,8 +10,8 @@ from matplotlib.figure import Figure
 from fedsim_des.analysis.analyses import Analyses
 from fedsim_des.analysis.comparison import Comparison
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
-from fedsim_des.analysis.tables import leads_table, main_table, setup_table, tuning_table
-from fedsim_des.analysis.wording import TextTable, number, percent, plain
+from fedsim_des.analysis.tables import finals_table, leads_table, main_table, setup_table, tuning_table
+from fedsim_des.analysis.wording import TextTable, number, percent, plain, readable, with_unit
 from fedsim_des.core.tables import COLUMNS
 
 
@@ -23,6 +24,7 @@ class Picture(NamedTuple):
 
 
 Blocks = Iterator[Picture | TextTable]
+_PRICES = {"price_per_byte": ("price per GB", 1e9), "price_per_second": ("price per hour", 3600)}
 
 
 def tables(comparison: Comparison) -> Iterator[TextTable]:
@@ -50,9 +52,12 @@ def curves(results: Analyses, comparison: Comparison) -> Blocks:
     pairs = [(comparison.metric, comparison.measure), (comparison.metric, "cost")]
     pairs += [(metric, comparison.measure) for metric in ("train_loss", "test_accuracy") if metric in metrics]
     pairs += [("grad_norm", x) for x in ("cost", "local_cost", comparison.measure) if "grad_norm" in metrics]
+    if "epsilon" in comparison.rows and (comparison.rows["epsilon"] < inf).any():
+        pairs.append((comparison.metric, "epsilon"))
     for metric, x in dict.fromkeys(pairs):
-        caption = f"{metric} against {x.replace('_', ' ')}: the median seed, with quartiles shaded."
+        caption = f"The {readable(metric)} against {readable(x)}: the median seed, with quartiles shaded."
         yield Picture(f"{metric}-{x}", caption, results.plot.curves(metric, x, point))
+    yield finals_table(comparison)
 
 
 def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
@@ -72,13 +77,13 @@ def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
             plain(names.get(row.client, row.client)),
             plain(row.group),
             str(row.contacts),
-            number(row.seconds),
+            with_unit(row.seconds, "s"),
             percent(row.share),
         ]
         for row in held.itertuples()
     ]
     caption = "The clients that held that run up longest, by being the slowest of a contact."
-    yield TextTable(caption, ["client", "group", "contacts", "seconds", "share of contact time"], rows, 2)
+    yield TextTable(caption, ["client", "group", "contacts", "time", "share of contact time"], rows, 2)
 
 
 def clients(results: Analyses, comparison: Comparison) -> Blocks:
@@ -117,8 +122,10 @@ def setup(results: Analyses, comparison: Comparison) -> Blocks:
         rows.append([plain(group), "clients", number(len(own) / own["seed"].nunique()), "", ""])
         for name in ("samples", *drawn):
             if own[name].notna().any() and own[name].any():
-                rows.append(["", plain(name), *(number(own[name].quantile(q, "nearest")) for q in (0.5, 0.05, 0.95))])
-    caption = "The fleet as drawn, over all seeds, in seconds and bytes."
+                values = own[name].quantile([0.5, 0.05, 0.95], "nearest")
+                shown, factor = _PRICES.get(name, (readable(name), 1))
+                rows.append(["", shown, *(with_unit(factor * value, _unit_of(name)) for value in values)])
+    caption = "The fleet as drawn, over all seeds."
     yield TextTable(caption, ["group", "property", "median", "5th percentile", "95th percentile"], rows, 2)
 
 
@@ -138,6 +145,15 @@ def overview(results: Analyses) -> Iterator[Picture]:
         for measure in ("time", "cost"):
             caption = f"{measure.capitalize()} across the sweep, with 95% intervals."
             yield Picture(f"sweep-{measure}", caption, results.plot.sweep(measure))
+
+
+def _unit_of(column: str) -> str:
+    """The base unit of a column of `clients`."""
+    if column.endswith("_rate"):
+        return "FLOP/s" if column.startswith("compute") else "B/s"
+    if column.startswith(("compute", "download", "upload", "latency", "overhead")):
+        return "s"
+    return "W" if column.startswith("power") else ""
 
 
 def _percentages(caption: str, rows: pd.DataFrame, labels: list[str], names: dict[str, str]) -> TextTable:

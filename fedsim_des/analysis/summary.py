@@ -43,7 +43,11 @@ def summary(folder: Folder, target: Wanted = None) -> pd.DataFrame:
     # A run that failed early spent little, and would make its method look cheap.
     means = totals.astype(float).mask(pd.Series(failed), axis=0).groupby(case_numbers(folder)).mean()
     columns |= {name: values.to_numpy() for name, values in means.items()}
-    columns |= {f"final_{metric}": final_values(folder, metric) for metric in folder.metric_names}
+    if "epsilon" in columns:  # A guarantee holds for the worst run, and a run that failed has spent privacy too.
+        columns["epsilon"] = runs["epsilon"].astype(float).groupby(case_numbers(folder)).max().to_numpy()
+    for metric in folder.metric_names:
+        names = [f"final_{metric}{end}" for end in ("", "_low", "_high")]
+        columns |= dict(zip(names, np.reshape(final_values(folder, metric), (-1, 3)).T, strict=True))
     for option in ("algorithm", "sampler", "aggregation"):
         columns[option] = [folder.points[case.point]["methods"][case.method].get(option) for case in cases]
     columns["tuned"] = tuned_settings(folder)
@@ -76,7 +80,7 @@ def compared_amounts(folder: Folder, target: Wanted = None) -> pd.DataFrame:
 def paired(amounts: pd.DataFrame, measure: str, base_runs: np.ndarray, runs: np.ndarray) -> dict[str, Any]:
     """One row of `speedup`, on the seeds that both sets of runs have."""
     base_runs, runs = _pairs(amounts, base_runs, runs)
-    base, own = _sample(amounts, measure, base_runs), _sample(amounts, measure, runs)
+    base, own = sample_of(amounts, measure, base_runs), sample_of(amounts, measure, runs)
     if np.array_equal(base_runs, runs):  # A method ties with itself, however wide its brackets.
         base = own = Sample(own.amounts, own.reached)
     estimate, low, high = ratio(base, own)
@@ -103,7 +107,7 @@ def cut_off(amounts: pd.DataFrame, measure: str, runs: np.ndarray, other_runs: n
 
 def brackets_overlap(amounts: pd.DataFrame, measure: str, base_runs: np.ndarray, runs: np.ndarray) -> bool:
     """Whether the rounds that were not evaluated could undo the lead of `runs` on these very seeds."""
-    base, own = (_sample(amounts, measure, each) for each in _pairs(amounts, base_runs, runs))
+    base, own = (sample_of(amounts, measure, each) for each in _pairs(amounts, base_runs, runs))
     return (base.bracketed or own.bracketed) and not at_least(base) > typical(own.ends[1]).estimate
 
 
@@ -122,7 +126,8 @@ def _pairs(amounts: pd.DataFrame, first: np.ndarray, second: np.ndarray) -> tupl
     return first[in_first], second[in_second]
 
 
-def _sample(amounts: pd.DataFrame, measure: str, runs: np.ndarray) -> Sample:
+def sample_of(amounts: pd.DataFrame, measure: str, runs: np.ndarray) -> Sample:
+    """Some rows of `to_target`, with their brackets."""
     ends = [
         amounts[name].to_numpy(float)[runs] for end in ("_earliest", "_latest") if (name := measure + end) in amounts
     ]
@@ -131,6 +136,6 @@ def _sample(amounts: pd.DataFrame, measure: str, runs: np.ndarray) -> Sample:
 
 def _estimates(folder: Folder, amounts: pd.DataFrame, measure: str, name: str) -> dict[str, np.ndarray]:
     names = [name + suffix for suffix in ("", "_low", "_high", "_at_least")]
-    samples = (_sample(amounts, measure, _compared(amounts, case.runs)) for case in folder.cases)
+    samples = (sample_of(amounts, measure, _compared(amounts, case.runs)) for case in folder.cases)
     rows = [(*typical(sample), at_least(sample)) for sample in samples]
     return dict(zip(names, np.reshape(rows, (-1, len(names))).T, strict=True))

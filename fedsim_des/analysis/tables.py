@@ -1,13 +1,13 @@
 """A comparison's tables, as cells of text."""
 
-from math import isfinite, nan
+from math import inf, nan
 
 import pandas as pd
 
 from fedsim_des.analysis.comparison import Comparison, Row
 from fedsim_des.analysis.prices import STRATEGIES
 from fedsim_des.analysis.treatment import trials
-from fedsim_des.analysis.wording import TextTable, interval, number, plain
+from fedsim_des.analysis.wording import UNITS, TextTable, interval, metric_interval, number, plain, readable, scale_for
 
 _HEADINGS = {"_to_target": "to target", "_per_round": "a round", "_per_reply": "a reply"}
 
@@ -18,21 +18,34 @@ def main_table(comparison: Comparison) -> TextTable:
     rows = comparison.rows.to_dict("records")
     stopped = {row["method"] for row in comparison.cut_short}
     columns = {"method": [plain(row["method"]) for row in rows]}
-    for measure, unit in (("time", " (s)"), ("cost", "")):
-        cells = [_cell(row, measure + suffix, row["method"] in stopped) for row in rows]
-        columns[f"{measure} {_HEADINGS[suffix]}{unit}"] = cells
+    for measure in ("time", "cost"):
+        size, unit = _scale(comparison, measure + suffix, UNITS.get(measure, ""))
+        cells = [_cell(row, measure + suffix, size, row["method"] in stopped) for row in rows]
+        columns[f"{measure} {_HEADINGS[suffix]}" + f" ({unit})" * bool(unit)] = cells
     if suffix == "_per_reply":
         if not comparison.metric:
-            columns["time a round (s)"] = [number(row["time_per_round"]) for row in rows]
+            size, unit = _scale(comparison, "time_per_round", "s")
+            columns[f"time a round ({unit})"] = [number(row["time_per_round"] / size) for row in rows]
         columns["replies a round"] = [number(row["replies_per_round"]) for row in rows]
     for name in [missed, *(["lost"] if target and comparison.rows["lost"].any() else [])]:
         columns[name] = [f"{row[name]:.0f}/{row['seeds']}" for row in rows]
     columns["rounds"] = [number(row["rounds_to_target" if target else "rounds"]) for row in rows]
+    if any(pd.notna(row.get("epsilon")) for row in rows):
+        columns["final epsilon"] = ["inf" if row["epsilon"] == inf else number(row["epsilon"]) for row in rows]
     if comparison.metric:
-        finals = comparison.rows[f"final_{comparison.metric}"]
-        columns[f"final {comparison.metric}"] = [f"{value:.4g}" if isfinite(value) else "-" for value in finals]
+        columns[f"final {comparison.metric}"] = [_final(row, comparison.metric) for row in rows]
     cells_by_row = [list(cells) for cells in zip(*columns.values(), strict=True)]
     return TextTable(_caption(comparison, cells_by_row, "lost" in columns), list(columns), cells_by_row)
+
+
+def finals_table(comparison: Comparison) -> TextTable:
+    """Every metric's last value."""
+    metrics = [name for name in comparison.folder.metric_names if (comparison.rows[f"final_{name}"].abs() < inf).any()]
+    rows = [
+        [plain(row["method"]), *(_final(row, name) for name in metrics)] for row in comparison.rows.to_dict("records")
+    ]
+    caption = "At the end of a run: the median seed [95% interval]."
+    return TextTable(caption, ["method", *map(readable, metrics)], rows)
 
 
 def leads_table(comparison: Comparison) -> TextTable:
@@ -78,15 +91,27 @@ def tuning_table(comparison: Comparison) -> TextTable | None:
     )
 
 
-def _cell(row: Row, column: str, cut_short: bool) -> str:
+def _scale(comparison: Comparison, column: str, unit: str) -> tuple[float, str]:
+    """One unit for a whole column. Seconds give way only to larger ones, and only if they suit every method."""
+    least = comparison.rows[column].replace(inf, nan).fillna(comparison.rows[f"{column}_at_least"]).min()
+    return scale_for(least if 1 < least < inf else 1, unit)
+
+
+def _final(row: Row, metric: str) -> str:
+    return metric_interval(*(row[f"final_{metric}{end}"] for end in ("", "_low", "_high")))
+
+
+def _cell(row: Row, column: str, size: float, cut_short: bool) -> str:
     if column.endswith("target") and row["missed"] == row["seeds"] and not cut_short:
         return "not reached"
-    return interval(row[column], row[f"{column}_low"], row[f"{column}_high"], row[f"{column}_at_least"])
+    return interval(*(row[column + end] / size for end in ("", "_low", "_high", "_at_least")))
 
 
 def _caption(comparison: Comparison, rows: list[list[str]], lost: bool) -> str:
     caption = f"Target: {comparison.target}. " if comparison.target else ""
-    caption += "Geometric means over seeds [95% interval]."
+    caption += (
+        "Geometric means over seeds [95% interval]" + "; a final metric is a median" * bool(comparison.metric) + "."
+    )
     if comparison.target and not comparison.folder.manifest.get("exact_targets"):
         caption += " Intervals include the gaps between evaluations."
     if comparison.target and comparison.best["at_start"] and not comparison.all_at_start:

@@ -11,9 +11,11 @@ from fedsim_des.analysis.crossings import crossing, lost
 from fedsim_des.analysis.folder import FAILED, Folder, remembered
 from fedsim_des.analysis.prices import cost_until
 from fedsim_des.core.errors import InputError, unknown
+from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.target import Target, should_rise
 
-MEASURES = ("time", "cost", "rounds", "local_cost", "energy", "money", "bytes")
+_TOTALS = [name.removesuffix("_to_target") for name in COLUMNS["runs"] if name.endswith("_to_target")]
+MEASURES = tuple(dict.fromkeys(["time", "cost", *_TOTALS]))
 Wanted = Mapping[str, Any] | None
 """A target as a scenario writes it, such as `{"train_loss": 0.8, "sustain": 3}`. None is the scenario's own."""
 
@@ -36,7 +38,7 @@ def higher_is_better(folder: Folder, metric: str) -> bool:
 def check_measure(folder: Folder, measure: str) -> None:
     if measure not in MEASURES:
         raise InputError(unknown("measure", measure, MEASURES))
-    source = {"energy": "fleet.power", "money": "fleet.price", "bytes": "payload"}.get(measure)
+    source = {"energy": "fleet.power", "money": "fleet.price", "bytes": "payload", "epsilon": "privacy"}.get(measure)
     if source and folder.runs[measure].isna().all():
         raise InputError(f"this study has no {measure}: that needs `{source}` in its scenario")
 
@@ -63,8 +65,9 @@ def to_target(folder: Folder, target: Wanted = None) -> pd.DataFrame:
     """A row per run: whether it `reached` the target and `lost` it again, and the time, cost and so on to reach it.
 
     Each amount truly lies between its `_earliest` and `_latest`, which differ where rounds were not evaluated.
-    For a run that missed, the amounts are lower bounds: what it had spent when it stopped. One that diverged,
-    stalled or crashed will never arrive, so its bound is the budget, or the most that any run spent if that is more.
+    For a run that missed, the amounts are lower bounds: what it had spent when it stopped, or when a streak began
+    that its budget cut short of `sustain`. One that diverged, stalled or crashed will never arrive, so its bound is
+    the budget, or the most that any run spent if that is more.
     """
     if not has_target(folder, target):
         cause = "a timing-only study has no target" if folder.manifest["timing_only"] else "the scenario has no target"
@@ -84,7 +87,10 @@ def to_target(folder: Folder, target: Wanted = None) -> pd.DataFrame:
     gone |= np.array([run in courses and lost(*courses[run][1:], arrivals[run]) for run in runs.index], bool)
     budgets = pd.DataFrame([point["stop"] for point in folder.points], columns=MEASURES, dtype=float)
     horizon = np.fmax(most_at_point(folder, spent), budgets.to_numpy()[points])
-    amounts = seen.where(reached, spent.mask(runs["status"].isin(FAILED), horizon, axis=0), axis=0)
+    bounds = _open_streaks(folder, courses).fillna(spent).mask(runs["status"].isin(FAILED), horizon, axis=0)
+    amounts = seen.where(reached, bounds, axis=0)
+    # Without noise epsilon is infinite, which is no amount to compare.
+    amounts, earliest, latest = (each.replace(np.inf, np.nan) for each in (amounts, earliest, latest))
     ends = earliest.fillna(amounts).add_suffix("_earliest"), latest.fillna(amounts + np.inf).add_suffix("_latest")
     return per_run(folder, reached, gone.rename("lost"), amounts, *ends)
 
@@ -131,13 +137,29 @@ def _bracket(folder: Folder, courses: dict[int, _Course]) -> list[pd.DataFrame]:
     for run, course in courses.items():
         *found, skipped[run] = crossing(*course[1:])
         positions[:, run] = np.append(course.rows, -1)[found]
-    totals = folder.metrics.rename(columns={"round": "rounds"})[list(MEASURES)].astype(float)
-    seen, latest, earliest = (totals.reindex(rows).reset_index(drop=True) for rows in positions)
+    seen, latest, earliest = (_totals_at(folder, rows) for rows in positions)
     if skipped.any():
         earliest["rounds"] += skipped
         for measure, least in _spent_by(folder, earliest["rounds"].where(skipped).to_numpy()).items():
             earliest[measure] = np.fmax(earliest[measure], least.clip(upper=seen[measure]))
     return [seen, latest, earliest]
+
+
+def _open_streaks(folder: Folder, courses: dict[int, _Course]) -> pd.DataFrame:
+    """For each run whose last model meets the target, the least that it had spent when that streak began."""
+    rows = np.full(len(folder.runs), -1)
+    for run, course in courses.items():
+        met = course.target.met(course.values)
+        if met[-1]:
+            missed = np.flatnonzero(~met).max(initial=0)
+            rows[run] = course.rows[missed + int(not met[missed] and np.diff(course.rounds)[missed] == 1)]
+    return _totals_at(folder, rows)
+
+
+def _totals_at(folder: Folder, rows: np.ndarray) -> pd.DataFrame:
+    """The amounts in these rows of `metrics`; NaN for -1."""
+    totals = folder.metrics.rename(columns={"round": "rounds"})[list(MEASURES)].astype(float)
+    return totals.reindex(rows).reset_index(drop=True)
 
 
 def _spent_by(folder: Folder, rounds: np.ndarray) -> dict[str, pd.Series]:

@@ -44,8 +44,8 @@ def unequal_treatment(methods: Mapping[str, Method]) -> Iterator[str]:
     for key in dict.fromkeys(key for own in ignored.values() for key in own):
         keys.setdefault(tuple(name for name in methods if key in ignored[name]), []).append(f"`{key}`")
     for names, own in keys.items():
-        reach, have = ("does" if len(own) == 1 else "do"), ("has" if len(names) == 1 else "have")
-        yield f"{listed(own)} in `defaults` {reach} not reach {listed(names)}, which {have} no such option."
+        reach, them = ("does", "it") if len(own) == 1 else ("do", "them")
+        yield f"{listed(own)} in `defaults` {reach} not reach {listed(names)}, which cannot take {them}."
     if len(rules := sorted({method["aggregation"] for method in methods.values()} - {None})) > 1:
         advice = "Give them the same one to rule that out."
         yield plain(

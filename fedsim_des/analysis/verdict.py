@@ -6,12 +6,13 @@ from math import inf, isfinite, isnan
 from typing import Any
 
 import numpy as np
+from scipy.special import bdtr
 
 from fedsim_des.analysis.comparison import Comparison, Row
-from fedsim_des.analysis.curves import curves
+from fedsim_des.analysis.curves import curves, last_values
 from fedsim_des.analysis.pace import ALIKE
 from fedsim_des.analysis.targets import higher_is_better
-from fedsim_des.analysis.wording import listed, number, plain
+from fedsim_des.analysis.wording import listed, number, plain, with_unit
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -108,6 +109,11 @@ def _clear(lead: dict[str, Any]) -> bool:
 
 def _cut_short(comparison: Comparison) -> Iterator[str]:
     names, leader = listed(row["method"] for row in comparison.cut_short), plain(comparison.leader)
+    target, metric = comparison.target, f"final_{comparison.metric}"
+    if target and target.sustain > 1 and all(target.met(row[metric]) for row in comparison.cut_short):
+        yield f"No winner: {names} met the target before {leader}, but the budget ended within {target.sustain} rounds."
+        yield "Give a larger budget, or a smaller `sustain`."
+        return
     yield f"No winner: the budget stopped {names} before {leader} reached the target."
     ends = listed(f"{row['method']} stopped {_spent(comparison, row)}" for row in comparison.cut_short)
     yield f"{leader} gets there {_arrival(comparison, comparison.best)}, and {ends}."
@@ -168,12 +174,27 @@ def _by_metric(comparison: Comparison) -> list[str]:
     else:
         level = [row["method"] for row in (best, *others) if row[f"final_{metric}"] == value]
         lines = [f"{listed(level)} end{'s' * (len(level) == 1)} with the best {metric}, a median of {value:.4g}."]
+        if len(level) == 1 and others:
+            lines += _final_lead(comparison, metric, best["method"], others[0]["method"])
     if not comparison.target:
         return [*lines, "Set a target to compare the time and cost of reaching it."]
     if len(comparison.fleeting):
         return ["No method reached the target and kept it on enough seeds.", *lines]
     none = (comparison.rows["missed"] == comparison.rows["seeds"]).all()
     return [f"No method reached the target{'' if none else ' on enough seeds'}.", *lines]
+
+
+def _final_lead(comparison: Comparison, metric: str, method: str, rival: str) -> Iterator[str]:
+    """A two-sided sign test, paired by seed."""
+    folder = comparison.folder
+    scores = folder.runs[["seed"]].assign(
+        last=last_values(folder, metric) * (1 if higher_is_better(folder, metric) else -1)
+    )
+    pairs = scores.iloc[comparison.runs[method]].merge(scores.iloc[comparison.runs[rival]], on="seed")
+    ahead, behind = (pairs["last_x"] > pairs["last_y"]).sum(), (pairs["last_x"] < pairs["last_y"]).sum()
+    if len(pairs) > 1:
+        doubt = "is unlikely to be" if ahead and bdtr(behind, ahead + behind, 0.5) <= 0.025 else "may be"
+        yield f"It is ahead of the next, {plain(rival)}, on {ahead} of {len(pairs)} seeds, which {doubt} chance."
 
 
 def _at_equal_amount(comparison: Comparison, metric: str, amount: float) -> Iterator[str]:
@@ -199,7 +220,7 @@ def _equal_budget(comparison: Comparison) -> str:
 
 
 def _amount(comparison: Comparison, value: float) -> str:
-    return number(value) + " s" * (comparison.measure == "time")
+    return with_unit(value, "s") if comparison.measure == "time" else number(value)
 
 
 def _arrival(comparison: Comparison, row: Row) -> str:

@@ -22,6 +22,9 @@ _SCALES = {
 }
 _LEAST = {"min": 1000 / 60, "h": 3, "d": 3}
 """Fewer of these read better in the unit below."""
+UNITS = {"time": "s", "bytes": "B", "energy": "J", "local_cost": "gradient calls"}
+"""Of the amounts that a run spends."""
+_WORDS = {"auroc": "AUROC", "f1": "F1", "mae": "MAE", "r2": "R²", "grad": "gradient", "train": "training"}
 
 
 class TextTable(NamedTuple):
@@ -36,6 +39,14 @@ class TextTable(NamedTuple):
 def plain(text: object) -> str:
     """Users' text on one line, without control characters."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
+
+
+def readable(name: str) -> str:
+    """A column's name in words: `test_auroc_p10` is `test AUROC, 10th percentile of clients`."""
+    if found := re.fullmatch(r"(.+)_p(\d+(?:\.\d+)?)", name):
+        ending = "" if found[2][-2:-1] == "1" else {"1": "st", "2": "nd", "3": "rd"}.get(found[2][-1])
+        return f"{readable(found[1])}, {found[2]}{ending or 'th'} percentile of clients"
+    return plain(" ".join(_WORDS.get(word, word) for word in name.split("_")))
 
 
 def number(value: float) -> str:
@@ -77,6 +88,13 @@ def interval(estimate: float, low: float, high: float, at_least: float) -> str:
     if isnan(estimate) or isnan(low) or number(low) == number(high):
         return number(estimate)
     return f"{number(estimate)} [{number(low)}, {'inf' if high == inf else number(high)}]"
+
+
+def metric_interval(estimate: float, low: float, high: float) -> str:
+    """With four digits, as accuracies differ late."""
+    if not isfinite(estimate):
+        return "-"
+    return f"{estimate:.4g}" + ("" if isnan(low) or f"{low:.4g}" == f"{high:.4g}" else f" [{low:.4g}, {high:.4g}]")
 
 
 def listed(names: Iterable[object]) -> str:

@@ -106,7 +106,7 @@ def test_long_names_and_large_numbers_fit_80_columns_unbroken(folder):
     runs = arrivals(**{"a long name for a method with options": [123456] * 2, "b": [200000, 210000, 220000]})
     text = printed(folder({"runs": runs}))
     assert max(map(len, text.splitlines())) <= 80
-    assert re.search(r"209841\s.*\[\d{6}, \d{6}\]", text, re.DOTALL)
+    assert re.search(r"\(h\).*58\.3\s.*\[5\d\.\d, 6\d\.\d\]", text, re.DOTALL)
 
 
 def test_failures_gaps_and_differing_rules_are_pointed_out(folder, toy):

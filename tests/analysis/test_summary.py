@@ -128,7 +128,8 @@ def test_missed_seeds_still_bound_their_own_mean(folder):
 
 
 def test_an_unfinished_study_warns_of_what_is_missing(folder):
-    results = folder({"runs": [run("done", 0, 10)]}, methods=["done", "pending"])
-    for analysis in (results.summary, lambda: results.speedup("done")):
-        with pytest.warns(InputWarning, match="1 of 2 runs.* of pending are missing"):
-            analysis()
+    for analysis in (lambda results: results.summary(), lambda results: results.speedup("done")):
+        results = folder({"runs": [run("done", 0, 10)]}, methods=["done", "pending"])
+        with pytest.warns(InputWarning, match="1 of 2 runs.* of pending are missing") as caught:
+            analysis(results), analysis(results)
+        assert len(caught) == 1

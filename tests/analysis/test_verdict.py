@@ -141,7 +141,7 @@ def test_unlike_rounds_are_compared_by_reply(simulate):
     scenario = {"clients": 8, "payload": 1, "fleet": {"compute": 1}, "methods": methods, "stop": {"time": 10}}
     results = simulate(scenario, timing_only=True)
     assert results.summary()[["time_per_round", "time_per_reply"]].to_numpy().tolist() == [[1, 0.125], [0.5, 0.5]]
-    assert said(results).startswith("sync takes 0.125 s for each reply that it uses. That is 4.00 times the throughput")
+    assert said(results).startswith("sync takes 125 ms for each reply that it uses. That is 4.00 times the throughput")
     assert results.speedup("async")["speedup"].tolist() == [4, 1]
 
 
@@ -187,3 +187,12 @@ def test_any_name_compiles_in_latex(tmp_path):
     (tmp_path / "paper.tex").write_text(page, encoding="ascii")
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, input=b"")
     assert done.returncode == 0, done.stdout[-800:]
+
+
+def test_a_streak_that_the_budget_cut_short_is_no_defeat(simulate):
+    methods = {"quick": {"cohort": 5, "lr": 1, "local_steps": 100}, "slow": {"cohort": 2, "lr": 0.1, "local_steps": 2}}
+    scenario = {"clients": 20, "seeds": 2, "problem": {"data": "digits"}, "fleet": {"compute": "100ms/step"}}
+    results = simulate(
+        scenario | {"methods": methods, "stop": {"time": 95}, "target": {"train_loss": 0.7, "sustain": 10}}
+    )
+    assert said(results).startswith("No winner: quick met the target before slow")
