@@ -20,6 +20,11 @@ def phase_edges(jobs: pd.DataFrame) -> list[pd.Series]:
     return [jobs[column].fillna(jobs["end"]) for column in TIMES]
 
 
+def _is_turn(jobs: pd.DataFrame) -> pd.Series:
+    """Secure aggregation's exchanges are part of their client's turn: they add to its time, but are no further jobs."""
+    return ~((jobs["outcome"] == "used") & (jobs["steps"] == 0) & (jobs["weight"] == 0))
+
+
 class Activity:
     """The analyses of `jobs` and `contacts`. Those tables are read in batches, and only their sums are kept."""
 
@@ -122,21 +127,22 @@ class Activity:
             return {
                 **{phase: edges[i + 1] - edges[i] for i, phase in enumerate(PHASES)},
                 "waiting": np.fmax(closed - jobs["end"], 0),
-                "jobs": 1,
+                "jobs": _is_turn(jobs),
                 **{outcome: jobs["outcome"] == outcome for outcome in WASTE},
                 **spent,
                 **{f"wasted_{name}": amount * wasted for name, amount in spent.items()},
             }
 
-        columns = [*TIMES, "contact", "outcome", "bytes_down", "bytes_up", "energy"]
+        columns = [*TIMES, "contact", "outcome", "steps", "weight", "bytes_down", "bytes_up", "energy"]
         return self._folder.sums("jobs", columns, amounts).groupby(case_numbers(self._folder)).sum(min_count=1)
 
     @cached_property
     def _taken(self) -> pd.DataFrame:
         def counts(jobs: pd.DataFrame) -> dict[str, Any]:
-            return {"jobs": 1, "used": jobs["outcome"] == "used", **{name: jobs[name] for name in WEIGHTS}}
+            turn = _is_turn(jobs)
+            return {"jobs": turn, "used": turn & (jobs["outcome"] == "used"), **{name: jobs[name] for name in WEIGHTS}}
 
-        return self._folder.sums("jobs", ["client", "outcome", *WEIGHTS], counts, by="client").reset_index()
+        return self._folder.sums("jobs", ["client", "outcome", "steps", *WEIGHTS], counts, by="client").reset_index()
 
     @cached_property
     def _held(self) -> pd.DataFrame:

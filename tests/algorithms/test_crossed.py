@@ -5,6 +5,7 @@ The methods and keys come from the schema. A new key or kind fails `test_no_key_
 
 import json
 import random
+from contextlib import suppress
 from typing import get_args
 
 import pytest
@@ -12,8 +13,10 @@ import pytest
 import fedsim_des as fd
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component, Options
+from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.messages import LocatedError
 from fedsim_des.scenario.methods import build_method
+from fedsim_des.study.planning.study import Study
 from fedsim_des.testing import DEFAULTS, STUDY, Contract, ContractError
 from fedsim_des.world.groups import Group, Server
 from fedsim_des.world.profiles import Profile
@@ -74,10 +77,16 @@ OPTIONS = {
     "quorum": [2],
     "compression": ["top_k", "quantize", "cast"],
     "download_compression": [{"kind": "top_k", "fraction": 0.3}, "cast"],
-    "combine": ["median", "trimmed_mean", {"kind": "krum", "keep": "auto"}, "geometric_median", "centered_clip"],
     "start": ["cheap"],
 }
 """A method takes each of these now and then, if it has the key."""
+SEAMS = {
+    "combine": ["median", "trimmed_mean", {"kind": "krum", "keep": "auto"}, "geometric_median", "centered_clip"],
+    "privacy": [{"clip": 1, "noise": 0.01}],
+    "secure_aggregation": [{}],
+}
+"""And these, unless it refuses them beside its other options."""
+ROUNDS_ONLY = {"poisson"}
 SAMPLER_OPTIONS = {"fixed": {"probabilities": list(range(1, CLIENTS + 1))}}
 STOPS = [{"rounds": 8}, {"rounds": 8, "time": "1s"}, {"rounds": 8, "cost": 40}, {"rounds": 8, "bytes": "15kB"}]
 
@@ -140,10 +149,6 @@ def method_of(rng, algorithm, sampler):
     kind = fd.Algorithm.kinds[algorithm]
     own = {key: rng.choice(values) for key, values in OPTIONS.items() if key in kind.model_fields}
     own = {key: value for key, value in own.items() if rng.random() < 0.3}
-    if kind.applies_replies_alone:
-        own.pop("combine", None)
-    if "combine" in own and "buffer" in kind.model_fields:
-        own["buffer"] = 3
     if sampler:
         own["sampler"] = {"kind": sampler, **SAMPLER_OPTIONS.get(sampler, {})}
     if sampler == "adaptive" and "concurrency" in kind.model_fields:
@@ -152,7 +157,14 @@ def method_of(rng, algorithm, sampler):
         own = {key: value for key, value in own.items() if key != "over_selection"}
         own |= {"concurrency": CLIENTS} if "concurrency" in kind.model_fields else {}
     taken = {key: value for key, value in DEFAULTS.items() if key in kind.model_fields}
-    return {"algorithm": algorithm, **{k: v for k, v in taken.items() if kind.inherits(k, own, taken)}, **own}
+    method = {"algorithm": algorithm, **{k: v for k, v in taken.items() if kind.inherits(k, own, taken)}, **own}
+    for key, values in SEAMS.items():
+        if rng.random() < 0.3:
+            with suppress(InputError):
+                more = method | {key: rng.choice(values)} | ({"buffer": 3} if "buffer" in method else {})
+                Study.of(load(STUDY | {"methods": {"m": more}}))
+                method = more
+    return method
 
 
 def scenarios(rng):
@@ -192,7 +204,10 @@ def test_every_algorithm(algorithm):
     cross(algorithm, None)
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "fedbuff"])
-@pytest.mark.parametrize("sampler", built_in(fd.Sampler))
+@pytest.mark.parametrize(
+    ("algorithm", "sampler"),
+    [("fedavg", kind) for kind in built_in(fd.Sampler)]
+    + [("fedbuff", kind) for kind in built_in(fd.Sampler) if kind not in ROUNDS_ONLY],
+)
 def test_every_sampler(algorithm, sampler):
     cross(algorithm, sampler)

@@ -119,6 +119,13 @@ def test_attacks_change_no_timeline_and_their_weight_is_shown(simulate):
     assert timed.jobs.query("method == 'krum' and outcome == 'used'")["effective_weight"].isna().all()
 
 
+def test_the_exchanges_of_secure_aggregation_count_as_no_further_jobs(timeline):
+    results = timeline(fleet("noise", count=1), {"rounds": 2}, {"secure_aggregation": {}}, clients=4)
+    assert len(results.jobs) > 8
+    assert results.activity.participation()["used"].tolist() == [2] * 4
+    assert results.activity.attackers()["of_weight"].tolist() == [0.25]
+
+
 class Pull(fd.Attack):
     def relabel(self, labels, data, rng):
         return rng.permutation(labels)

@@ -3,8 +3,8 @@
 import pytest
 
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.options import plain
 from fedsim_des.core.operations import Counts, Operations, Pass
+from fedsim_des.core.options import plain
 from fedsim_des.world.fleet import Fleet, Server
 from fedsim_des.world.job import Job
 from fedsim_des.world.world import World
