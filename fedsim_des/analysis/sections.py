@@ -100,8 +100,15 @@ def clients(results: Analyses, comparison: Comparison) -> Blocks:
     yield _percentages(caption, shares, ["method"], names)
     groups = results.rows_at(results.activity.groups(), comparison.point)
     if groups["group"].nunique() > 1:
-        names = {name: name.replace("_", " ") for name in groups.dropna(axis=1, how="all") if name.startswith("of_")}
-        yield _percentages("Each group's shares under each method.", groups, ["method", "group"], names)
+        yield _percentages("Each group's shares under each method.", groups, ["method", "group"], _shares(groups))
+
+
+def attackers(results: Analyses, comparison: Comparison) -> Blocks:
+    if "attacker" in results.clients and len(rows := results.rows_at(results.activity.attackers(), comparison.point)):
+        caption = "The attackers' shares. Weight is what the method planned for their updates."
+        if "of_effective_weight" in (names := _shares(rows)):
+            caption += " Effective weight is what its combiner let through."
+        yield _percentages(caption, rows, ["method"], names)
 
 
 def sampling(results: Analyses, comparison: Comparison) -> Blocks:
@@ -134,6 +141,7 @@ SECTIONS: dict[str, Callable[[Analyses, Comparison], Blocks]] = {
     "Curves": curves,
     "Where the time went": time_spent,
     "Participation and waste": clients,
+    "Attackers": attackers,
     "Sampling probabilities": sampling,
     "Methods and fleet": setup,
 }
@@ -154,6 +162,11 @@ def _unit_of(column: str) -> str:
     if column.startswith(("compute", "download", "upload", "latency", "overhead")):
         return "s"
     return "W" if column.startswith("power") else ""
+
+
+def _shares(rows: pd.DataFrame) -> dict[str, str]:
+    """The headings of the shares that are known."""
+    return {name: name.replace("_", " ") for name in rows.dropna(axis=1, how="all") if name.startswith("of_")}
 
 
 def _percentages(caption: str, rows: pd.DataFrame, labels: list[str], names: dict[str, str]) -> TextTable:

@@ -1,6 +1,7 @@
 """Attackers in the fleet: what they send and train on, what they leave alone, and how their weight is shown."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 from scipy.stats import norm
 
 import fedsim_des as fd
+from fedsim_des.analysis import sections
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.testing import STUDY, check_algorithm
 from fedsim_des.world.attacks import LabelFlip, largest_z
@@ -116,6 +118,9 @@ def test_attacks_change_no_timeline_and_their_weight_is_shown(simulate):
     np.testing.assert_array_equal(*np.split(jobs.select_dtypes("number").to_numpy(float, na_value=np.nan), 2))
     shares = trained.activity.attackers().set_index("method")[["of_fleet", "of_weight", "of_effective_weight"]]
     np.testing.assert_allclose(shares.loc[["sum", "krum"]], [[0.1, 4 / 13, 4 / 13], [0.1, 4 / 13, 0]])
+    (table,) = sections.attackers(trained, SimpleNamespace(point=1))
+    assert [row[-3:-1] for row in table.rows] == [["31%", "31%"], ["31%", "0%"]]
+    assert not list(sections.attackers(trained, SimpleNamespace(point=0)))
     assert timed.jobs.query("method == 'krum' and outcome == 'used'")["effective_weight"].isna().all()
 
 
