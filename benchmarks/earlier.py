@@ -23,6 +23,7 @@ def run(bench: Bench) -> None:
     with bench.process() as now, bench.process(first_path=package) as earlier:
         for name in filter(bench.wants, BUILT_IN | USERS):
             bench.rows(name, _row(bench, name, (now, earlier)), len(COLUMNS))
+        print(f"\nThe earlier one is {earlier('measure:machine')['text']}.")
 
 
 def _row(bench: Bench, name: str, calls: tuple[Callable[..., Found], ...]) -> Iterator[list[str]]:

@@ -9,14 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.engine.arrays import Array, Arrays
-from fedsim_des.engine.blockwise.primitives import Batch, Primitives, Unstacked
+from fedsim_des.engine.blockwise.primitives import Batch, Primitives
 from fedsim_des.engine.draws import Indices, calls, positions
 from fedsim_des.engine.task import Task
 
 _PHASE = 64
 """The most steps whose targets and losses are held at once."""
-_LARGE = 2**15
-"""The values in a lane from which stacking costs more than a loop over the lanes."""
 _count = lru_cache(maxsize=64)(np.arange)
 
 
@@ -98,19 +96,14 @@ class _Whole(Batches):
         splits = [task.instance.train for task in tasks]
         lanes = [(split.x, own) for split, own in zip(splits, rows, strict=True)]
         # Seeds often ask the same of one client: then one copy of its rows serves them all.
-        keys = [(id(x), own.tobytes()) for x, own in lanes]
-        starts = [lane for lane, key in enumerate(keys) if not lane or key != keys[lane - 1]]
-        if backend.reads_unstacked and self.width * splits[0].x[0].size >= _LARGE:
-            runs = map(slice, starts, [*starts[1:], len(lanes)])
-            self.x = Unstacked([(run, self._lane(*lanes[run.start]).reshape(self.width, -1)) for run in runs])
-        else:
-            self.x = self._stack(lanes) if len(starts) > 1 else self._lane(*lanes[0])[None]
+        alike = len({(id(x), own.tobytes()) for x, own in lanes}) == 1
+        self.x = self._lane(*lanes[0])[None] if alike else self._stack(lanes)
         self.y = self._stack([(split.y, own) for split, own in zip(splits, rows, strict=True)])
         self._weigh(tasks, lambda lane: self._padded(rows[lane])[None])
 
     def _lane(self, source: NDArray, rows: Indices) -> Array:
-        """Consecutive rows are read where they lie, with the next ones as padding."""
-        if len(rows) and rows[0] + self.width <= len(source) and (rows - rows[0] == _count(len(rows))).all():
+        """Consecutive rows are read where they lie."""
+        if len(rows) and (rows - rows[0] == _count(len(rows))).all():
             return self.arrays.data_set(source)[rows[0] : rows[0] + self.width]
         return self._stack([(source, rows)])[0]
 
@@ -126,12 +119,7 @@ class _Whole(Batches):
 
     def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
         lanes = weights.shape[1]
-        x = (
-            Unstacked([run for run in self.x.runs if run[0].start < lanes])
-            if type(self.x) is Unstacked
-            else self.x[:lanes]
-        )
-        batch = Batch(x, self.backend.encode(self.y[None, :lanes])[0], weights[0], filled.item())
+        batch = Batch(self.x[:lanes], self.backend.encode(self.y[None, :lanes])[0], weights[0], filled.item())
         return repeat([batch], last - first)
 
     def plain(self) -> Iterator[tuple[Array, Array]]:

@@ -1,7 +1,6 @@
 """The few operations from which jobs and scores are built. They work on lanes: one job, or one model, each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -43,29 +42,9 @@ class Batch(NamedTuple):
     """The rows of the first lane that are not padding."""
 
 
-@dataclass(slots=True)
-class Unstacked:
-    """Each lane's rows as a matrix that stays where it is, in place of a copy in one array."""
-
-    runs: list[tuple[slice, NDArray]]
-    """Lanes, and the matrix that they share."""
-
-    ndim = 3
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.runs[-1][0].stop, *self.runs[0][1].shape
-
-    @property
-    def mT(self) -> "Unstacked":
-        return Unstacked([(lanes, matrix.T) for lanes, matrix in self.runs])
-
-
 class Primitives(Backend):
     """It holds no state of a job, unless `begin` says so."""
 
-    reads_unstacked = False
-    """Whether a batch's x may be `Unstacked`."""
     least_lanes = 1
     """Fewer jobs than this are quicker one by one."""
     piece = 4096

@@ -5,27 +5,16 @@ takes as long as the arithmetic when one side is only a minibatch wide. So such 
 """
 
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
-
-from fedsim_des.engine.blockwise.primitives import Unstacked
 
 _SMALL = 100**3
 """OpenBLAS's limit on the multiplications of a small product."""
 _SMALL_DOTS = 1200
 """Its limit on the size of the result, when both factors are read along the summed axis."""
 _NARROW = 64
-
-
-def matmul(a: NDArray, b: Any, out: NDArray) -> NDArray:
-    if type(b) is not Unstacked:
-        return np.matmul(a, b, out)
-    for lanes, matrix in b.runs:
-        np.matmul(a[lanes], matrix, out[lanes])
-    return out
 
 
 @cache
@@ -45,10 +34,8 @@ def _tile(rows: int, inner: int, columns: int, dots: bool) -> int:
     return next((size for size in range(most, most // 2, -1) if rows % size == 0), most)
 
 
-def product(a: NDArray, b: Any, out: NDArray) -> NDArray:
+def product(a: NDArray, b: NDArray, out: NDArray) -> NDArray:
     """`out[:] = a @ b`, for stacks of matrices."""
-    if type(b) is Unstacked:
-        return matmul(a, b, out)
     rows, columns, inner = out.shape[-2], out.shape[-1], a.shape[-1]
     if columns > _NARROW:
         return product(b.mT, a.mT, out.mT).mT if rows <= _NARROW else np.matmul(a, b, out)

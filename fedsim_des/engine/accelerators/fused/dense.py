@@ -51,7 +51,6 @@ class Fused(Blockwise):
         self.head = _head(self.objective, arrays, self.criterion, instance, built[-1].values)
         self.products = sum(layer.products for layer in built)
         self.values = prod(instance.input_shape) + sum(layer.values for layer in built)
-        self.reads_unstacked = arrays.xp is np and isinstance(built[0], layers.Dense)
         self.uses_torch = arrays.xp is not np or built[0].uses_torch
         self.room, self.outer_room = (
             room // arrays.dtype.itemsize for room in (_CACHES if arrays.on_host else _DEVICE)

@@ -48,7 +48,7 @@ class Dense(FusedLayer):
         self.shapes = [(units, inputs), (units, 1)][: 1 + bias]
         self.values, self.products, self.bias = units, units * inputs, bias
         self.product: Any = blas.product if self.xp is np else _torch_product
-        self.matmul: Any = blas.matmul if self.xp is np else _torch_product
+        self.matmul: Any = np.matmul if self.xp is np else _torch_product
 
     def forward(self, parts: Parts, x: Array, learn: bool) -> tuple[Array, Any]:
         weight = parts[self.slot]
