@@ -16,6 +16,7 @@ Drawn = Any
 """A new `Figure`, or the `ax` that was given. Returning that one's figure would show it twice in a notebook."""
 WIDTH = 4.8
 _DPI = 150
+_AXES = {"time": "simulated time", "bytes": "data moved"}
 
 
 class OwnFigure(Figure):
@@ -55,7 +56,7 @@ class Canvas:
     def name_axis(self, which: str, measure: str, name: str | None = None) -> None:
         """Label an axis whose limits are final, in the unit that suits them. The data stay in base units."""
         axis = getattr(self.axes, f"{which}axis")
-        name = name or ("simulated time" if measure == "time" else readable(measure))
+        name = name or _AXES.get(measure) or readable(measure)
         low, high = np.abs(getattr(self.axes, f"get_{which}lim")())
         typical = np.sqrt(low * high) if axis.get_scale() == "log" else max(low, high)
         size, unit = scale_for(typical, UNITS.get(measure, ""))

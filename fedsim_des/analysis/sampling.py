@@ -5,13 +5,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogFormatter
 
 from fedsim_des.analysis.drawing import WIDTH, Drawn, OwnFigure
 from fedsim_des.analysis.folder import Folder
 
 COLUMNS = ["round", "q", "share", "grad_norm", "job_time"]
 _LABELS = {"job_time": "job time $t_i$ (s)", "importance": "importance $p_i G_i$"}
+
+
+class _Plain(LogFormatter):
+    """Labels the same ticks, as plain numbers."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
 
 
 def last_distribution(folder: Folder, run: int) -> pd.DataFrame:
@@ -29,9 +36,10 @@ def distribution_figure(rows: pd.DataFrame, ax: Any = None) -> Drawn:
     panels = drawn.subplots(2) if ax is None else np.ravel(ax)
     for axes, along, other in zip(panels, _LABELS, reversed(_LABELS), strict=False):
         dots = axes.scatter(rows[along], rows["q"], 14, rows[other], norm=LogNorm(), rasterized=len(rows) > 500)
-        axes.figure.colorbar(dots, ax=axes, label=_LABELS[other])
+        bar = axes.figure.colorbar(dots, ax=axes, label=_LABELS[other])
         axes.set(xscale="log", yscale="log", xlabel=_LABELS[along], ylabel="probability $q_i$")
         axes.spines[["top", "right"]].set_visible(False)
-        if rows[along].max() > 3 * rows[along].min():
-            axes.xaxis.set_minor_formatter(NullFormatter())
+        for axis in (axes.xaxis, axes.yaxis, bar.ax.yaxis):
+            axis.set_major_formatter(_Plain())
+            axis.set_minor_formatter(_Plain(minor_thresholds=(1, 0.4)))
     return drawn

@@ -43,13 +43,16 @@ class Dispatcher:
         folder: FolderWriter,
         todo: list[Progress],
         cores: int,
-        show: Callable[[float], None],
+        show: Callable[[float, float], None],
         listeners: Sequence[Listener],
     ) -> None:
         self.folder, self.cores, self.show, self.listeners = folder, cores, show, listeners
         self.queue = deque(todo)
         self.runs_done = float(runs_done(folder, todo))
         self.active: dict[str, float] = {}
+        self.resumed = {state.group.id for state in todo if state.parts}
+        self.done_before = self.runs_done
+        """By earlier commands. A resumed group's share is known from its first report, as the budget may have grown."""
         self.unfinished = len(todo)
         self.failure: BaseException | None = None
         self.changed = threading.Condition()
@@ -116,7 +119,7 @@ class Dispatcher:
                     self.active.pop(state.group.id, None)
                     self.runs_done += len(state.group.seeds)
                     self.unfinished -= 1
-                    self.show(self.runs_done + sum(self.active.values()))
+                    self.show(self.runs_done + sum(self.active.values()), self.done_before)
                     self.changed.notify_all()
                 return
             self._report(state.group.id, done.progress)
@@ -139,4 +142,7 @@ class Dispatcher:
             raise self.failure
         with self.changed:
             self.active[group] = progress
-            self.show(self.runs_done + sum(self.active.values()))
+            if group in self.resumed:
+                self.resumed.remove(group)
+                self.done_before += progress
+            self.show(self.runs_done + sum(self.active.values()), self.done_before)

@@ -24,14 +24,14 @@ class Status:
     """The runs done, and each method's latest evaluation. `changed` is called whenever there is news."""
 
     def __init__(self, title: str, runs: int, done: int) -> None:
-        self.title, self.runs, self.done, self.done_before = plain(title), runs, float(done), done
+        self.title, self.runs, self.done, self.done_before = plain(title), runs, float(done), float(done)
         self.began = time.monotonic()
         self.changed: Callable[[], None] = lambda: None
         self._latest: dict[str, dict[int, dict[str, Any]]] = {}
         self._lines: dict[str, str] = {}
 
-    def advance(self, done: float) -> None:
-        self.done = done
+    def advance(self, done: float, done_before: float) -> None:
+        self.done, self.done_before = done, done_before
         self.changed()
 
     def evaluated(self, case: Case, rows: pa.Table) -> None:

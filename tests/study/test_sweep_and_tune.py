@@ -112,3 +112,27 @@ def test_tuning_passes_over_a_setting_that_touches_the_target_and_loses_it(simul
     assert table[["missed", "chosen"]].to_numpy().tolist() == [[1, False], [0, True]]
     pd.testing.assert_frame_equal(simulate(scenario, out=results.folder).table("tuning"), table)
     assert simulate(scenario, set={"stop.at_target": True}).table("tuning")["chosen"].tolist() == [True, False]
+
+
+def test_an_added_point_may_bring_its_columns_to_a_later_whole_run(simulate, monkeypatch):
+    """Of the first points only the one without `power` needs a second run for the whole budget."""
+
+    def judge(search, runs, metrics, lost):
+        again = json.loads(search.setup.values["fleet"])["compute"] != 2
+        best = int(again and 0 in lost)
+        return [{"setting": str(index), "score": 1.0, "missed": 0, "chosen": index == best} for index in (0, 1)]
+
+    monkeypatch.setattr("fedsim_des.study.planning.tuning.judge", judge)
+    fleets = [{"compute": 1}, {"compute": 2, "power": {"compute": "2W"}}, {"compute": 3, "power": {"compute": "2W"}}]
+    scenario = {
+        "clients": 4,
+        "seeds": 1,
+        "problem": {"data": {"kind": "synthetic", "samples": 100}},
+        "methods": {"m": {"tune": {"lr": [0.1, 1]}}},
+        "tune": {"seeds": 1},
+        "stop": {"rounds": 2},
+        "target": {"train_loss": 1},
+    }
+    path = simulate(scenario | {"sweep": {"fleet": fleets[:2]}}).folder
+    assert len(simulate(scenario | {"sweep": {"fleet": fleets}}, out=path).runs) == 3
+    assert len(fd.load(path / "trials" / "whole-2").runs) == 2
