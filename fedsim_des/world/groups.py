@@ -91,7 +91,7 @@ def _steady(units: Units) -> PlainValidator:
 
 
 Link = Annotated[Any, PlainValidator(_link, json_schema_input_type=Written)]
-Watts = Annotated[Any, _steady(_WATTS)]
+Watts = Annotated[Any, _steady(_WATTS), Field(validate_default=False)]
 Delay = Annotated[Any, _steady(Units(("s",), "s"))]
 
 
@@ -122,13 +122,13 @@ class Dropout(Options):
 class Power(Options):
     """A client's power in each phase of a job, and between jobs. What is left out is its `device`'s, or else 0."""
 
-    compute: Watts | None = None
+    compute: Watts = None
     """Watts while it computes, `overhead` included."""
-    download: Watts | None = None
+    download: Watts = None
     """Watts while it downloads, latency and stalls included."""
-    upload: Watts | None = None
+    upload: Watts = None
     """Watts while it uploads, latency and stalls included."""
-    idle: Watts | None = None
+    idle: Watts = None
     """Watts while it is online without a job."""
 
 
