@@ -8,6 +8,7 @@ import pytest
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.world.traces import archives
+from fedsim_des.world.traces.availability import TraceAvailability
 from fedsim_des.world.traces.rates import Trace
 from tests.world.worlds import durations, run_one
 
@@ -60,3 +61,10 @@ def test_sabres_periods_hold_for_their_durations(tmp_path):
     path.write_text('[{"duration_ms": 1, "bandwidth_kbps": 1}, {"duration_ms": 1}]')
     with pytest.raises(InputError, match="period 2: expected a number as 'bandwidth_kbps'"):
         rates(path, "sabre")
+
+
+def test_a_csv_of_sessions_needs_no_format(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as file:
+        file.writestr("on.CSV", "client,start,end\na,1,5\n")
+    (device,) = TraceAvailability(path=tmp_path / "a.zip/on.CSV").devices()
+    assert device.sessions.tolist() == [[1, 5]]

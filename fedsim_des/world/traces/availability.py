@@ -40,13 +40,19 @@ class TraceAvailability(TimedReader[list[DeviceLog]], Availability, kind="trace"
 
     format: Annotated[Literal["flash", "intervals", "fedscale", "csv"], Lowered] = "flash"
     """`flash` or `intervals`: FLASH's `state_traces.json` or `cached_timers.json`, or `{id: [[start, end], ...]}`.
-    `csv`: the columns `client`, `start` and `end`."""
+    `csv`: the columns `client`, `start` and `end`; the default for a `.csv` or `.tsv`."""
     offset: Duration | Literal["random"] = 0
     """The trace's time at the start of the run, for the whole group; `random` draws one for each instance."""
     merge_gaps: Duration = 0
     """Sessions that are at most this far apart count as one."""
     period: Span | None = None
     """Cut the trace at this time and repeat it. Without it, only FedScale's devices repeat, each at its own period."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _format_by_name(cls, given: Any) -> Any:
+        named = isinstance(given, dict) and {".csv", ".tsv"} & set(Path(str(given.get("path")).lower()).suffixes)
+        return {"format": "csv", **given} if named else given
 
     @model_validator(mode="after")
     def _fits_format_and_clock(self) -> Self:
