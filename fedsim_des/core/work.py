@@ -44,6 +44,10 @@ class SGD(LocalOptimizer, kind="sgd"):
         return None if self.clip else (steps - kept * (1 - kept**steps) / (1 - kept)) / (1 - kept)
 
 
+PLAIN = (None, SGD.model_validate({}))
+"""The optimizers whose step is the gradient itself."""
+
+
 class Adam(LocalOptimizer, kind="adam"):
     """Adam, as in `torch.optim.Adam`."""
 

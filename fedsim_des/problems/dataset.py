@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.problems.instance import InputEncoding, Provenance, Task
+from fedsim_des.problems.sparse import is_sparse
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +17,7 @@ class Samples:
     """Samples, their labels and, where the data says, their clients."""
 
     x: Any
-    """An array; in a `Raw`, perhaps a SciPy sparse matrix."""
+    """An array, or else a CSR matrix in a `Raw` and `SparseRows` in a `Dataset`."""
     y: NDArray
     client: NDArray | None = None
 
@@ -98,8 +99,19 @@ def joined(parts: Sequence[Samples]) -> Samples:
         one, other = (f"x {x}{' text' * tx}, y {y}{' text' * ty}" for x, y, tx, ty in sorted(forms)[:2])
         raise InputError(f"all rows must have one shape and type, but some have {one} and some {other}")
     clients = [part.client for part in parts if part.client is not None]
-    x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
-    return Samples(x, y, np.concatenate(clients) if clients else None)
+    return Samples(
+        _stacked([part.x for part in parts]),
+        np.concatenate([part.y for part in parts]),
+        np.concatenate(clients) if clients else None,
+    )
+
+
+def _stacked(inputs: list[Any]) -> Any:
+    if not any(map(is_sparse, inputs)):
+        return np.concatenate(inputs)
+    from scipy.sparse import csr_array, vstack
+
+    return vstack(list(map(csr_array, inputs)), "csr")
 
 
 def whole_if_possible(labels: list[NDArray]) -> list[NDArray]:

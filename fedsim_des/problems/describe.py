@@ -6,6 +6,7 @@ import numpy as np
 
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.memory import in_units
+from fedsim_des.problems.sparse import SparseRows
 
 
 def describe(instance: Instance) -> list[str]:
@@ -30,15 +31,15 @@ def _task(instance: Instance) -> str:
     if instance.task == "quadratic":
         return f"quadratic in {instance.input_shape[-1]:,} dimensions"
     kind = "features" if instance.train.x.dtype.kind == "f" else "tokens"
+    kind = f"sparse {kind}" if type(instance.train.x) is SparseRows else kind
     inputs = f"{' x '.join(map(str, instance.input_shape))} {kind}"
     if instance.task == "regression":
         return f"regression from {inputs} to {instance.outputs:,} output{'s' * (instance.outputs > 1)}"
     names = [str(name) for name in (instance.class_names or ())[:12]]
     renamed = names != [str(number) for number in range(len(names))]
     listed = f" ({', '.join(names)}{', ...' * (instance.outputs > len(names))})" if renamed else ""
-    return (
-        f"classification from {inputs} to {instance.outputs:,} {'labels' if instance.multilabel else 'classes'}{listed}"
-    )
+    noun = "labels" if instance.multilabel else "classes"
+    return f"classification from {inputs} to {instance.outputs:,} {noun}{listed}"
 
 
 def _shortened(names: Sequence[str]) -> str:

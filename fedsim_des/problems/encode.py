@@ -13,6 +13,7 @@ from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.problems.dataset import Dataset, Needs, Raw, Samples
 from fedsim_des.problems.instance import InputEncoding, Task
 from fedsim_des.problems.memory import require_memory
+from fedsim_des.problems.sparse import SparseRows, as_csr, is_sparse, stays_sparse
 
 MOST_TOKENS = 10**7
 FILL_GAPS = "To fill in missing values, set 'impute' to median, mean or a number"
@@ -39,9 +40,12 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
     else:
         labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
     layout = _layout(parts[0].x, shape, needs.images)
+    # Centring and filling work on a dense array.
+    sparse = stays_sparse(parts[0].x) and len(layout.shape) == 1 and not (needs.unrounded or needs.gaps)
+    inputs = (_inputs(part.x, "int64" if tokens else _precision(part.x, needs), sparse) for part in parts)
     train, *test = (
-        Samples(layout.arrange(_inputs(part.x, "int64" if tokens else _precision(part.x, needs))), y, part.client)
-        for part, y in zip(parts, labels, strict=True)
+        Samples(x if sparse else layout.arrange(x), y, part.client)
+        for x, y, part in zip(inputs, labels, parts, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
     names = client_names, class_names, raw.feature_names
@@ -139,7 +143,7 @@ def _flags(y: NDArray) -> NDArray[np.int64]:
 
 
 def _are_tokens(x: Any) -> bool:
-    return x.dtype.kind in "iu" and x.dtype != np.uint8
+    return x.dtype.kind in "iu" and x.dtype != np.uint8 and not is_sparse(x)
 
 
 def _are_pixels(x: Any) -> bool:
@@ -179,14 +183,19 @@ def _precision(x: Any, needs: Needs) -> str:
     return "float64" if needs.unrounded and x.dtype.itemsize == 8 else needs.dtype
 
 
-def _inputs(x: Any, dtype: str) -> NDArray:
+def _inputs(x: Any, dtype: str, sparse: bool) -> Any:
     size = math.prod(x.shape)
     what = f"{x.shape[0]:,} rows of {size // x.shape[0]:,} {dtype} features"
-    require_memory(size * np.dtype(dtype).itemsize, what, "Use fewer rows, 'classes' or features, or 'dtype: float32'")
+    advice = "Use fewer rows, 'classes' or features, or 'dtype: float32'"
+    if stays_sparse(x):
+        advice = "It would stay sparse without 'standardize', 'impute', 'shape' and a model for images"
+    require_memory(0 if sparse else size * np.dtype(dtype).itemsize, what, advice)
     if _are_pixels(x):
         return np.divide(x, 255, dtype=dtype, order="C")
     with np.errstate(over="raise"):
         try:
+            if sparse:
+                return SparseRows(as_csr(x).astype(dtype, copy=False))
             return np.ascontiguousarray(x, dtype) if isinstance(x, np.ndarray) else x.astype(dtype).toarray(order="C")
         except FloatingPointError:
             raise InputError(f"a feature is too large for {dtype}; set 'dtype: float64'") from None

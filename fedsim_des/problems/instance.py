@@ -14,8 +14,8 @@ Task = Literal["classification", "regression", "quadratic"]
 class Split:
     """Some rows of a data set. Seeds share `x` and `y`; only the indices are their own."""
 
-    x: NDArray
-    """Samples along the first axis: floats of the problem's dtype, or int64 tokens. Images are (channels, h, w)."""
+    x: Any
+    """An array or `SparseRows` of samples: floats of the problem's dtype, or int64 tokens. Images are (c, h, w)."""
     y: NDArray
     """Classes 0..outputs-1 as int64 (one a row, or a position), 0 or 1 for each label, or floats (rows, outputs)."""
     rows: NDArray[np.int64]

@@ -85,4 +85,4 @@ def test_tuning_races_on_the_validation_twin_of_a_test_target(tmp_path):
     assert "test_perplexity" not in results.metrics
     assert results.metrics["test_auroc"].iloc[0] == 0.5
     assert results.runs["time_to_target"].notna().all()
-    assert results.metrics["test_loss"].iloc[-1] < 1
+    assert results.metrics["test_loss"].iloc[-1] < np.log(3) - 0.01

@@ -84,7 +84,8 @@ def test_libsvm_names_the_bad_line(refused, tmp_path, line, message):
 
 def test_libsvm_too_large_to_make_dense(refused, tmp_path):
     (tmp_path / "a").write_bytes(b"0 9000000:1\n1 1:1\n" * 100_000)
-    refused("200,000 rows of 9,000,000 float32 features would take", {"kind": "libsvm", "path": tmp_path / "a"})
+    data = {"kind": "libsvm", "path": tmp_path / "a", "standardize": True}
+    refused("200,000 rows of 9,000,000 float64 features would take", data)
 
 
 def test_idx_types_and_damage(load, refused, tmp_path):

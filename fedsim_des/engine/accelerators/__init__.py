@@ -2,6 +2,7 @@
 
 ACCELERATORS = {
     "quadratic": "quadratic:ClosedForm",
+    "sparse": "fused.sparse:Sparse",
     "dual": "compiled.dual:Dual",
     "compiled": "compiled.descents:Compiled",
     "fused": "fused.dense:Fused",

@@ -12,6 +12,7 @@ from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.blockwise.primitives import Batch, Primitives
 from fedsim_des.engine.draws import Indices, calls, positions
 from fedsim_des.engine.task import Task
+from fedsim_des.problems.sparse import SparseRows
 
 _PHASE = 64
 """The most steps whose targets and losses are held at once."""
@@ -32,6 +33,8 @@ def batches_for(backend: Primitives, tasks: Sequence[Task]) -> "Batches":
     """The data of a block of jobs, which come longest first."""
     rows = [task.instance.rows_of(task.client) for task in tasks]
     sizes = [len(own) for own in rows]
+    if backend.reads_sparse or any(type(task.instance.train.x) is SparseRows for task in tasks):
+        return _Gathered(backend, tasks, rows, sizes)
     whole = all((task.work.batch_size or size) >= size for task, size in zip(tasks, sizes, strict=True))
     return (_Whole if whole and max(sizes) <= backend.piece else _Drawn)(backend, tasks, rows, sizes)
 
@@ -168,13 +171,38 @@ class _Drawn(Batches):
     def _pieces(self, rows: Array, y: Array, weights: Array, filled: int) -> Iterator[Batch]:
         for start in range(0, self.width, self.backend.piece):
             part = slice(start, start + self.backend.piece)
-            x, targets = self.arrays.take(self.x, rows[:, part]), self.backend.encode(y[None, :, part])[0]
+            x, targets = self._inputs(rows[:, part]), self.backend.encode(y[None, :, part])[0]
             yield Batch(x, targets, weights[:, part], min(max(filled - start, 0), x.shape[1]))
 
     def plain(self) -> Iterator[tuple[Array, Array]]:
         for start in range(0, self.width, self.backend.piece):
             rows = self.rows[0, :, start : start + self.backend.piece]
-            yield self.arrays.take(self.x, rows), self.arrays.take(self.y, rows)
+            yield self._inputs(rows), self.arrays.take(self.y, rows)
+
+    def _inputs(self, rows: Array) -> Array:
+        return self.arrays.take(self.x, rows)
+
+
+class _Gathered(_Drawn):
+    """Sparse data stays on the host, and the backend makes each batch of it."""
+
+    def _source(self, tasks: Sequence[Task], rows: list[Indices], places: Indices) -> tuple[Array, Array, Array]:
+        splits, self.places = [task.instance.train for task in tasks], np.concatenate(rows)
+        y = _pool(self.arrays, [(split.y, own) for split, own in zip(splits, rows, strict=True)])
+        return [split.x for split in splits], y, self.arrays.put(_end_to_end(places, rows))
+
+    def _steps(self, first: int, last: int, weights: Array, filled: Indices) -> Iterator[Any]:
+        lanes, whole = weights.shape[1], len(self.rows) == 1
+        rows = self.rows[:, :lanes] if whole else self.rows[first:last, :lanes]
+        y = self.arrays.take(self.y, rows)
+        steps = zip(range(first, last), cycle(rows), cycle(y), cycle(weights), cycle(filled.tolist()))
+        pieces = (self._pieces(*step) for _, *step in steps)
+        if self.width > self.backend.piece:
+            return pieces
+        return repeat(list(next(pieces)), last - first) if whole else map(list, pieces)
+
+    def _inputs(self, rows: Array) -> Array:
+        return self.backend.gather(list(zip(self.x, self.places[self.arrays.get(rows)], strict=False)))
 
 
 def _pool(arrays: Arrays, lanes: list[tuple[NDArray, Indices]]) -> Array:

@@ -44,7 +44,7 @@ def descents(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
     """The jobs come longest first, and agree in optimizer, `best` and statistics. `recentre` is already in `shift`."""
     works: list[Any] = [task.work for task in tasks]
     batches, tally = batches_for(backend, tasks), _Tally(backend, len(tasks), works[0].statistics)
-    descent = _Descent(backend, works, tally)
+    descent = (backend.descent or Descent)(backend, works, tally)
     ends = descent.y.flat if descent.best is None else descent.best
     backend.begin(tasks)
     for phase in batches.phases():
@@ -52,6 +52,7 @@ def descents(backend: Primitives, tasks: Sequence[Task]) -> list[Result]:
         for pieces in phase.steps:
             descent.step(pieces)
         tally.settle(phase.real)
+    descent.finish()
     return tally.report([Result(x, buffers=backend.buffers()) for x in backend.arrays.vectors(ends)], batches.calls)
 
 
@@ -73,7 +74,7 @@ def _gradient(backend: Primitives, at: Stack, pieces: Iterable[Batch], into: Sta
         tally.norms.append(backend.squared_norms(into.flat))
 
 
-class _Descent:
+class Descent:
     """The iterates of a block. Every array here has a row for each lane that is still working."""
 
     shift: Array = None
@@ -108,6 +109,9 @@ class _Descent:
                     setattr(self, name, self.backend.bind(value.flat[:lanes]))
                 elif getattr(value, "ndim", 0):
                     setattr(self, name, value[:lanes])
+
+    def finish(self) -> None:
+        """Do what the steps have put off."""
 
     def step(self, pieces: Sequence[Batch]) -> None:
         """The descent rule, as `Descend` states it."""

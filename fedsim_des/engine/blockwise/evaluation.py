@@ -17,6 +17,7 @@ from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.metrics import BUILT_IN, Predictions, of_split
 from fedsim_des.problems.objective import own_metric
 from fedsim_des.problems.outputs import map_outputs, of_rows
+from fedsim_des.problems.sparse import SparseRows
 
 OBJECTIVE, GRADIENT = "<objective>", "<gradient>"
 """The data's part of the objective and its gradient, as scores whose names no metric of the user's can have."""
@@ -127,8 +128,16 @@ class Evaluator:
         backend, arrays, reader, lanes = self.backend, self.backend.arrays, readers[0], len(points)
         backend.begin_evaluation(points[0][2])
         at = backend.bind(arrays.stack([vector for _, vector, _ in points]))
-        data = arrays.data_set(reader.split.x), arrays.data_set(reader.split.y)
-        rows = None if reader.consecutive else arrays.put(reader.split.rows)
+        split, sparse = reader.split, backend.reads_sparse or type(reader.split.x) is SparseRows
+        rows = None if reader.consecutive else arrays.put(split.rows)
+
+        def piece(data: NDArray, start: int, end: int) -> Any:
+            span = slice(reader.start + start, reader.start + end)
+            if sparse and data is split.x:
+                return backend.gather([(data, np.r_[span] if rows is None else split.rows[start:end])])
+            data = arrays.data_set(data)
+            return (data[span] if rows is None else arrays.take(data, rows[start:end]))[None]
+
         columns = defaultdict(list)
         if GRADIENT in wanted:
             gradient, total = backend.bind(arrays.empty(*at.flat.shape)), backend.xp.zeros_like(at.flat)
@@ -136,9 +145,8 @@ class Evaluator:
             columns[GRADIENT].append(total)
         for start in part:
             end = min(start + part.step, part.stop)
-            span = slice(reader.start + start, reader.start + end)
-            x, y = (array[span] if rows is None else arrays.take(array, rows[start:end]) for array in data)
-            x, y = x[None], backend.xp.stack([y] * lanes) if lanes > 1 else y[None]
+            x, y = piece(split.x, start, end), piece(split.y, start, end)
+            y = backend.xp.concatenate([y] * lanes) if lanes > 1 else y
             if GRADIENT in wanted:
                 batch = Batch(x, backend.encode(y[None])[0], weights[:, start:end], end - start)
                 columns["loss"].append(backend.gradient(at, batch, gradient, losses="loss" in wanted, train=False))

@@ -45,6 +45,10 @@ class Batch(NamedTuple):
 class Primitives(Backend):
     """It holds no state of a job, unless `begin` says so."""
 
+    reads_sparse = False
+    """Whether every batch's x must come from `gather`."""
+    descent: Any = None
+    """A subclass of `Descent` to take the steps."""
     least_lanes = 1
     """Fewer jobs than this are quicker one by one."""
     piece = 4096
@@ -74,6 +78,10 @@ class Primitives(Backend):
 
     def bind(self, flat: Array) -> Stack:
         return Stack(flat)
+
+    def gather(self, lanes: Sequence[tuple[Any, NDArray]]) -> Array:
+        """A batch's x from each lane's sparse data set and rows. Only they are made dense."""
+        return self.arrays.put(np.stack([x[rows] for x, rows in lanes]))
 
     def encode(self, y: Array) -> Array:
         """Targets of shape (steps, lanes, width, ...), in the form that this backend reads at each step."""

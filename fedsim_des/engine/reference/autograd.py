@@ -18,6 +18,7 @@ from fedsim_des.engine.draws import dropout_seed
 from fedsim_des.engine.reference.modules import Trial, batch_norms, flat_buffers, norms, set_buffers, single_sample
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.models import trainable, travelling_buffers
+from fedsim_des.problems.sparse import SparseRows
 
 Gradients = Sequence[Tensor | None]
 """One for each parameter; None for one that has no part in the loss."""
@@ -48,6 +49,8 @@ class Reference(Blockwise):
         self.initial_buffers = flat_buffers(trial.module)
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in trial.module.modules())
         self.arrays.align_from = 0  # MKL's last bits depend on the alignment of the weights.
+        if type(context.instance.train.x) is SparseRows:  # Each piece is made dense.
+            self.piece = max(32, 2**23 // context.instance.input_shape[0])
         if self.criterion.whole or batch_norms(trial.module):
             self.piece = 2**62  # The loss, or BatchNorm's statistics, are those of the whole batch.
 

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,34 +18,70 @@ from fedsim_des.core.options import ExistingPath
 from fedsim_des.problems.dataset import Raw, Samples, whole_if_possible
 from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.sources.base import Stored
+from fedsim_des.problems.sparse import as_csr, is_sparse
 
 MOST_FEATURES = 10**7
 ARRAYS = ("x", "y", "client", "x_test", "y_test", "client_test")
+_PARTS = ("data", "indices", "indptr", "row", "col")
+_OF_SPARSE_TEST = {f"{name}_test" for name in (*_PARTS, "shape", "format")}
 
 
 class Npz(Stored, kind="npz"):
-    """From `numpy.savez`: arrays `x` and `y`, and optionally `client`, `x_test`, `y_test`, `client_test`."""
+    """From `numpy.savez`: arrays `x` and `y`, and optionally `client`, `x_test`, `y_test`, `client_test`.
+
+    A sparse `x` is the arrays `data`, `indices`, `indptr` and `shape`, as `scipy.sparse.save_npz` writes them.
+    """
 
     path: ExistingPath
     """The file."""
+    labels: ExistingPath | None = None
+    """A `.npy` file that holds `y`, for an archive that has none."""
 
     def paths(self) -> list[Path]:
-        return [self.path]
+        return list(filter(None, (self.path, self.labels)))
 
     def read(self) -> Raw:
         with reading(self.path, "an archive of NumPy arrays of numbers or text"):
             with ZipFile(self.path) as archive:
                 require_memory(sum(item.file_size for item in archive.infolist()), str(self.path), "Save fewer rows")
-            with np.load(self.path, allow_pickle=False) as arrays:
-                return from_named_arrays(arrays, str(self.path))
+            with np.load(self.path, allow_pickle=False) as file:
+                return from_named_arrays(ChainMap(self._labels(), _sparse_inputs(file), file), str(self.path))  # type: ignore[arg-type]
+
+    def _labels(self) -> dict[str, NDArray]:
+        if not self.labels:
+            return {}
+        with reading(self.labels, "a .npy file of numbers or text", "labels"), self.labels.open("rb") as file:
+            return {"y": np.lib.format.read_array(file, allow_pickle=False)}
+
+
+def _sparse_inputs(arrays: Mapping[str, NDArray]) -> dict[str, Any]:
+    """`x` and `x_test`, where the archive has the parts of a sparse matrix; the latter's end in `_test`."""
+    found = {}
+    for end in ("", "_test"):
+        if f"x{end}" in arrays or f"data{end}" not in arrays or not arrays.keys() & {f"indptr{end}", f"format{end}"}:
+            continue
+        from scipy import sparse
+
+        form = arrays.get(f"format{end}", np.array("csr")).astype(str).item()
+        try:
+            make = {"csr": sparse.csr_array, "csc": sparse.csc_array, "coo": sparse.coo_array}[form]
+            data, *places = (arrays[name + end] for name in _PARTS if name + end in arrays)
+            shape = tuple(arrays[f"shape{end}"].tolist())
+            if max(shape) > 10 * MOST_FEATURES:
+                raise ValueError(f"a sparse matrix may have at most {10 * MOST_FEATURES:,} rows or features")
+            found[f"x{end}"] = as_csr(make((data, tuple(places)) if form == "coo" else (data, *places), shape))
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"expected a CSR, CSC or COO matrix with its `shape`: {error}") from None
+    return found
 
 
 def from_named_arrays(arrays: Mapping[str, Any], origin: str) -> Raw:
     """The data in arrays that are named as in `ARRAYS`, in any letter case; `x_train` is the same as `x`."""
-    names = {name.lower().removesuffix("_train"): name for name in arrays}
+    names = {name.lower().removesuffix("_train"): name for name in arrays if name not in _OF_SPARSE_TEST}
     needed = ["x", "y", *(["x_test", "y_test"] if names.keys() & {"x_test", "y_test"} else [])]
     if lacking := [name for name in needed if name not in names]:
-        raise InputError(f"{origin} has no array '{lacking[0]}'; it has {', '.join(arrays) or 'none'}")
+        advice = ". Name a .npy file of them in 'labels'" * (lacking[0] == "y" and "format" in names)
+        raise InputError(f"{origin} has no array '{lacking[0]}'; it has {', '.join(arrays) or 'none'}{advice}")
     if near := [name for name in names if name not in ARRAYS and (name.startswith("client") or "test" in name)]:
         raise InputError(f"{origin} has an array '{names[near[0]]}'; the names that are read are {', '.join(ARRAYS)}")
     found: list[Any] = [as_array(arrays[names[name]]) if name in names else None for name in ARRAYS]
@@ -52,7 +89,9 @@ def from_named_arrays(arrays: Mapping[str, Any], origin: str) -> Raw:
 
 
 def as_array(values: Any) -> NDArray:
-    """A list, tensor or pandas object as an array of numbers or text. Missing numbers are NaN."""
+    """A list, tensor or pandas object as an array of numbers or text, with NaN for gaps. Sparse ones stay so."""
+    if is_sparse(values):
+        return as_csr(values)
     if np.ma.is_masked(values):
         values = np.where(values.mask, None, values.data)
     array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
@@ -67,7 +106,7 @@ def as_array(values: Any) -> NDArray:
 
 
 class Libsvm(Stored, kind="libsvm"):
-    """LIBSVM text, `label index:value ...`, perhaps compressed (.gz, .bz2, .xz). It is made dense."""
+    """LIBSVM text, `label index:value ...`, perhaps compressed (.gz, .bz2, .xz)."""
 
     path: ExistingPath
     """The file."""
@@ -110,7 +149,7 @@ def _read_libsvm(path: Path, option: str) -> tuple[Any, NDArray]:
 def _parse_libsvm(lines: list[bytes]) -> tuple[Any, NDArray]:
     from sklearn.datasets import load_svmlight_file
 
-    too_wide = f"an index is above {MOST_FEATURES:,}, and the data is made dense. Renumber or hash the features"
+    too_wide = f"an index is above {MOST_FEATURES:,}. Renumber or hash the features"
     try:
         x, y = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True)
     except OverflowError:

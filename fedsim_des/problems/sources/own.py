@@ -154,7 +154,7 @@ def _rows(data: Any, owner: str) -> Samples:
     if len(data) != 2:
         raise InputError(f"{owner} has {len(data)} parts, not x and y. Expected {_FORMS}")
     x, y = map(as_array, data)
-    if not x.ndim or not y.ndim or len(x) != len(y):
+    if not x.ndim or not y.ndim or x.shape[0] != len(y):
         raise InputError(f"{owner} needs one y for each row of x, but their shapes are {x.shape} and {y.shape}")
     return Samples(x, y)
 

@@ -10,18 +10,18 @@ import numpy as np
 from numpy import float32 as f32
 from numpy.typing import NDArray
 
-from fedsim_des.core.work import SGD, Descend, Result, Vector
+from fedsim_des.core.work import PLAIN, Descend, Result, Vector
 from fedsim_des.engine.accelerators.fused import layers
 from fedsim_des.engine.accelerators.fused.dense import Fused
 from fedsim_des.engine.backend import Backend, Context, Share, UnavailableError, UnsuitedError
 from fedsim_des.engine.draws import job_positions
 from fedsim_des.engine.task import Task
+from fedsim_des.problems.sparse import SparseRows
 
 _LARGEST_BATCH = 2**18
 """The values in a batch, over all layers. The kernel's tiles need them in cache; BLAS copes with more."""
 _HEAVY = 2**27
 """The multiplications in some jobs' forward passes from which threads gain more than they cost to start."""
-_PLAIN = (None, SGD.model_validate({}))
 _NO_SHIFT, _NO_CLASSES, _NO_MATRIX = np.empty(0, f32), np.empty(0, np.int64), np.empty((0, 0), f32)
 
 
@@ -64,10 +64,10 @@ class Compiled(Backend):
         return [next(results) if took else None for took in taken]
 
     def takes(self, task: Task) -> bool:
-        work = task.work
-        if type(work) is not Descend or work.optimizer not in _PLAIN or work.best:
+        work, x = task.work, task.instance.train.x
+        if type(work) is not Descend or work.optimizer not in PLAIN or work.best:
             return False
-        if not task.instance.train.x.flags.c_contiguous:
+        if type(x) is SparseRows or not x.flags.c_contiguous:
             return False
         if self.criterion.masses(task.instance.train.y) is not None:  # The kernel knows no padding.
             return False
