@@ -245,3 +245,10 @@ def test_a_client_whose_reply_waits_gets_no_second_job(timeline, method):
     applied = (jobs["round"] + jobs["staleness"]).groupby(jobs["client"]).shift()
     assert applied.notna().sum() > 20
     assert not (jobs["round"] < applied).any()
+
+
+def test_dead_links_leave_half_the_places_to_the_others(timeline):
+    dead = {"kind": "steps", "points": [[0, "1Gbit/s"], [20, "0Mbit/s"]]}
+    fleet = [{"count": 20, "compute": "1s"}, {"count": 20, "compute": "1s", "upload": dead}]
+    method = {"algorithm": "time_aware", "cohort": 10, "without": ["importance"]}
+    assert timeline(fleet, {"time": "300s"}, method).runs["rounds"].item() > 0.45 * 300

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from fedsim_des.algorithms.algorithm import State, check_cohort, ever_contacted
 from fedsim_des.algorithms.shared import local
 from fedsim_des.algorithms.shared.asynchronous import next_reply
-from fedsim_des.algorithms.shared.variates import Variates
+from fedsim_des.algorithms.shared.variates import Variates, without_second_feedback
 from fedsim_des.algorithms.time_aware.absentees import Absentees
 from fedsim_des.algorithms.time_aware.scheduler import Measures, Scheduler, Sent
 from fedsim_des.core.errors import InputError
@@ -83,12 +84,16 @@ class TimeAware(local.LocalTraining, kind="time_aware"):
         if not isinstance(self.seams().combiner, Sum):
             raise InputError("time_aware keeps a running sum of its replies, so it takes no other", ("combine",))
 
+    @model_validator(mode="after")
+    def _one_feedback(self) -> Self:
+        return without_second_feedback(self) if self._has("correction") else self
+
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
         return local.move_shows_gradient(defaults[key]) if key == "optimizer" else super().inherits(key, own, defaults)
 
     def reads_numbers(self) -> bool:
-        return self._has("importance")
+        return self._has("importance") or (self._has("restarts") and self.compression is not None)
 
     def vectors_held(self, setting: Setting) -> int:
         return 8 * self.cohort + ever_contacted(self.cohort, setting)

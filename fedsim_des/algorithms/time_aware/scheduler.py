@@ -106,6 +106,10 @@ class Scheduler:
         if by_time:
             seconds = np.where(known, self.of("seconds")[pool], usual.seconds) + self.of("lost")[pool]
             chances = chances / np.sqrt(seconds / usual.seconds + 1e-3)
+        lost, given_up = self.of("lost"), (PATIENCE - 1) * usual.seconds
+        # Each wait for a dead link is longer than the last, so such clients would come to hold every place.
+        if 2 * sum(lost[client] > given_up for client in self.sent) >= len(self.sent) + count:
+            chances = chances * np.where(lost[pool] > given_up, 1e-9, 1)
         return Selection(pool[successive(fed.rng("turns"), chances, count)])
 
     def first_overdue(self, after: int) -> tuple[int, float] | None:
