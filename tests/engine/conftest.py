@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedsim_des.core.work import Adam, Descend, Gradient, Loss, Result
+from fedsim_des.engine.accelerators import ACCELERATORS
 from fedsim_des.engine.draws import dropout_seed, minibatches
 from fedsim_des.problems.instance import Instance, Split
 
@@ -167,7 +168,14 @@ def assert_same(found, expected, tolerance=1e-9):
             np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, err_msg=name)
 
 
+def assert_first_backend(engine, ending):
+    """Accelerators are optional, so nothing is expected of one that is not listed."""
+    if expected := [name for name in (*ACCELERATORS, "reference") if name.endswith(ending)]:
+        assert next(iter(engine.backends)) in expected
+
+
 @pytest.fixture(scope="session")
 def kit():
     """The helpers above, since test folders are not importable."""
-    return type("Kit", (), {f.__name__: staticmethod(f) for f in (make_instance, PlainLoop, plain_result, assert_same)})
+    helpers = make_instance, PlainLoop, plain_result, assert_same, assert_first_backend
+    return type("Kit", (), {f.__name__: staticmethod(f) for f in helpers})

@@ -152,7 +152,7 @@ class Plain:
 
 @pytest.mark.parametrize(("device", "reference"), [("cpu", False), ("cpu", True), ("cpu:0", False)])
 @pytest.mark.parametrize("name", CASES)
-def test_gradients_and_scores_are_torchs(name, device, reference):
+def test_gradients_and_scores_are_torchs(kit, name, device, reference):
     kind, pad, model, loss, written, backend = CASES[name]
     problem = Problem(data=data(kind, pad), model=model, loss=loss, dtype="float64", test_clients="all")
     instance = problem.instance(len(SIZES), 0)
@@ -164,7 +164,7 @@ def test_gradients_and_scores_are_torchs(name, device, reference):
         Engine(problem, instance, device, reference=reference),
         Plain(problem, instance, written or loss, pad),
     )
-    assert ("reference" if reference else backend) == next(iter(engine.backends))
+    kit.assert_first_backend(engine, "reference" if reference else backend)
     start = np.random.default_rng(1).normal(size=engine.size) / (20 if model == "mlp" else 1)
     close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-8)
 

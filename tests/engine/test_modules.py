@@ -167,7 +167,7 @@ def test_module_matches_a_plain_loop_and_loads_again(kit, name):
     )
     objective.check(instance)
     engine = Engine(objective, instance)
-    assert next(iter(engine.backends)).endswith(backend)
+    kit.assert_first_backend(engine, backend)
     result = compare(kit, engine, instance)
     layout = objective.layout(instance)
     buffers = sum(np.prod(shape, dtype=int) for shape in layout.buffers.values())

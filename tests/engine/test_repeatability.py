@@ -1,6 +1,5 @@
 """What a result may depend on: its task, and nothing else."""
 
-import importlib
 import os
 import random
 import subprocess
@@ -157,22 +156,6 @@ thread.join()
     threads = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | threads, text=True)
     assert printed.split() == ["{'1'}", "{'2'}", "{'1'}"]
-
-
-def test_compiled_code_is_renewed_when_a_module_that_it_inlines_changes(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (tmp_path / "outer.py").write_text(
-        "import inner\nfrom fedsim_des.engine.accelerators.compiled.caching import cached_jit\n"
-        "def f(): return inner.VALUE\nf = cached_jit(f, [inner])"
-    )
-    found = []
-    for value in (1, 1, 2):
-        (tmp_path / "inner.py").write_text(f"VALUE = {value}")
-        function = importlib.import_module("outer").f
-        found.append((function(), len(function.stats.cache_hits)))
-        del sys.modules["outer"], sys.modules["inner"]
-    assert found == [(1, 0), (1, 1), (2, 0)]
 
 
 def test_nothing_to_do(kit):

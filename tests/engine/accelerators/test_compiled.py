@@ -1,5 +1,6 @@
 """The compiled loop in float32, against a plain PyTorch loop in float64."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -122,3 +123,19 @@ def test_random_shapes_match_the_reference_and_write_only_their_own_memory(kit, 
             engine.run(tasks)[0], Engine(engine.objective, instance, reference=True).run(tasks)[0], tolerance=1e-5
         )
         assert np.isnan(fences[-1]).sum() == 2 * 67
+
+
+def test_compiled_code_is_renewed_when_a_module_that_it_inlines_changes(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "outer.py").write_text(
+        "import inner\nfrom fedsim_des.engine.accelerators.compiled.caching import cached_jit\n"
+        "def f(): return inner.VALUE\nf = cached_jit(f, [inner])"
+    )
+    found = []
+    for value in (1, 1, 2):
+        (tmp_path / "inner.py").write_text(f"VALUE = {value}")
+        function = importlib.import_module("outer").f
+        found.append((function(), len(function.stats.cache_hits)))
+        del sys.modules["outer"], sys.modules["inner"]
+    assert found == [(1, 0), (1, 1), (2, 0)]
