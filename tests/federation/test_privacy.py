@@ -145,6 +145,7 @@ def test_one_client_moves_the_model_and_its_buffers_by_no_more_than_the_clip(sim
         options = method | {"privacy": {"clip": 0.3, "noise": 0}, "batch_size": "full"}
         results, model = train(simulate, options, problem | {"model": normalised}, fleet={"compute": 1})
         assert results.runs["epsilon"][0] == np.inf
+        assert results.model("m", seed=0)["0.running_mean"].any()
         return model
 
     # Replacing a client's data is taking it out and putting other data in.
