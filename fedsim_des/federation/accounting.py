@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
-ORDERS = np.array([1.5, 2, 2.5, *np.arange(3, 10, 0.25), *range(10, 21), 24, 28, 32, 40, 48, 64, 96, 128, 256, 512])
+ORDERS = np.array([*np.arange(2, 7, 0.5), *np.arange(7, 10, 0.25), *range(10, 21), 24, 28, 32, 40, 48, 64, 128, 256])
 """The orders of Renyi divergence that are tracked."""
-KNOTS = 32
+KNOTS = 16
 """The library is asked at this many rates in each decade, as an answer takes longer than a small round."""
 _PADDED = np.array([1.1, *ORDERS, 1024])
 """The library warns if the best order is its first or last, so those two are given no bound."""
