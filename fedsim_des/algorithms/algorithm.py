@@ -86,6 +86,9 @@ class Algorithm(Component, family="algorithm"):
             name = combiner.kind or type(combiner).__name__
             cause = f"{self.describe()['algorithm']} applies each reply alone, so {name} has none to compare it with"
             raise InputError(f"{cause}: use fedbuff or a synchronous method", ("combine",))
+        for key in ("buffer", "cohort") if combiner.compares_replies else ():
+            if getattr(self, key, None) in (1, 2):
+                raise InputError("`combine` needs at least 3 replies, so that honest ones can outvote a liar", (key,))
         privacy = self.privacy if isinstance(self.privacy, Privacy) else None
         secure = self.secure_aggregation if isinstance(self.secure_aggregation, SecureAggregation) else None
         seams = Seams(
