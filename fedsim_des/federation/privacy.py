@@ -152,7 +152,7 @@ class Mechanism:
         deviation = (self.state.noise or 0) * self.state.clip * weight
         if self.options.clip == "adaptive":
             deviation /= math.sqrt(1 - COUNT_SHARE)
-        noise = rng.standard_normal(len(like) + len(self._statistics), like.dtype)  # type: ignore[call-overload]
+        noise = rng.standard_normal(len(like) + len(self._statistics), like.dtype)
         noise *= deviation
         return noise
 
