@@ -8,7 +8,7 @@ from typing import get_args
 
 from fedsim_des.core.options import Component, Options, plain
 from fedsim_des.core.tables import COLUMNS
-from fedsim_des.scenario.reference import families
+from fedsim_des.scenario.reference import families, kinds
 from fedsim_des.scenario.schema import Scenario
 
 NOTICE = "<!-- Written by docs/reference.py from the docstrings: edit those. -->"
@@ -22,7 +22,7 @@ def keys() -> str:
     for name, family in families().items():
         lines += [f"## {name.capitalize()}", _summary(family)]
         shown: dict[tuple, str] = {}
-        for kind, member in family.kinds.items():
+        for kind, member in kinds(family).items():
             lines += [f"### {name} `{kind}`", _summary(member), _table(member, kind, shown)]
     return "\n\n".join(filter(None, lines)) + "\n"
 

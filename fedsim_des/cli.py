@@ -107,7 +107,7 @@ def check(
         from fedsim_des.study.planning.study import Study
 
     points = load(scenario, overrides or ())
-    only_timing = points[0].scenario.problem is None
+    only_timing = points[0].scenario.problem is None and not points[0].self_contained
     study = Study.of(points, timing_only or only_timing, device)
     lines = overview(study) + ["Note: with no `problem`, it runs only with --timing-only"] * only_timing
     print(study.text() + "\n" + "\n".join(f"# {line}" for line in lines))
@@ -216,7 +216,7 @@ def list_() -> None:
         print(f"  {name:<24}{read_file(path).get('description', '')}")
     print("\nComponents")
     for name, family in families().items():
-        print(f"  {name:<24}{', '.join(family.kinds)}")
+        print(f"  {name:<24}{', '.join(family.names())}")
 
 
 @app.command()

@@ -72,9 +72,9 @@ def reseed_globals(key: int) -> None:
 
 
 @contextmanager
-def seeded_globals(seed: int, purpose: str) -> Iterator[None]:
+def seeded_globals(seed: int, purpose: str, *keys: int) -> Iterator[None]:
     """Seed the global generators, which users' code draws from, and put them back. Torch's counts once imported."""
-    key, torch = int(stream(seed, purpose).integers(2**32)), sys.modules.get("torch")
+    key, torch = int(stream(seed, purpose, *keys).integers(2**32)), sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     with torch.random.fork_rng(devices=[]) if torch else nullcontext():
         reseed_globals(key)

@@ -14,6 +14,7 @@ from fedsim_des.federation.ledger import Rows
 from fedsim_des.federation.records import SEALED, Ids, Reply
 from fedsim_des.federation.requests import Score
 from fedsim_des.federation.simulation import Simulation
+from fedsim_des.world.groups import Group
 
 Amount = Literal["seconds", "energy", "money"]
 
@@ -21,6 +22,10 @@ Amount = Literal["seconds", "energy", "money"]
 class Oracle:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
+
+    def group(self, client: int) -> Group:
+        """What the scenario says about a client."""
+        return self._simulation.fleet.part_of(client).group
 
     def job_sizes(self, example: Reply) -> tuple[Ids, Ids]:
         """Each client's steps and samples in a job like this one."""

@@ -23,8 +23,13 @@ def families() -> dict[str, type[Component]]:
     return dict(sorted(Component.families.items()))
 
 
+def kinds(family: type[Component]) -> dict[str, Any]:
+    """A family's kinds, with those of the extras."""
+    return {name: family.find(name) for name in family.names()}
+
+
 def json_schema() -> dict[str, Any]:
-    members = [member for family in families().values() for member in (family, *family.kinds.values())]
+    members = [member for family in families().values() for member in (family, *kinds(family).values())]
     models = dict.fromkeys((Scenario, *members))
     references, schema = models_json_schema([(model, "validation") for model in models], schema_generator=_Generator)
     definitions = schema["$defs"]
@@ -34,14 +39,14 @@ def json_schema() -> dict[str, Any]:
 
     for family in families().values():
         key = family.kind_key
-        for kind, member in family.kinds.items():
+        for kind, member in kinds(family).items():
             definition = definitions[name(member)]
             definition["properties"] = {key: {"const": kind}, **definition.get("properties", {})}
             if family is Algorithm:
                 definition["properties"]["tune"] = {"type": "object", "additionalProperties": {"type": "array"}}
         choices = [
-            {"enum": list(family.kinds)},
-            *(references[member, "validation"] for member in family.kinds.values()),
+            {"enum": family.names()},
+            *(references[member, "validation"] for member in kinds(family).values()),
         ]
         choices += [_USER_CODE, {"type": "object", "properties": {key: _USER_CODE}, "required": [key]}]
         if family.expand.__func__ is not Component.expand.__func__:  # type: ignore[attr-defined]

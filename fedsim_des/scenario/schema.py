@@ -89,7 +89,7 @@ class Scenario(Options):
     instance: Literal["per_seed"] | Seed = "per_seed"
     """With `per_seed`, each seed redraws the data, the partition and the fleet. A number fixes them at that seed's."""
     problem: Problem | None = None
-    """The data and the model. A timing-only run can do without, if it has a `payload`."""
+    """The data and the model. A Flower app brings its own, and a timing-only run can do with a `payload`."""
     fleet: FleetSpec = Field(default={})  # type: ignore[arg-type]
     """The clients' devices and links: one group, or a list of groups."""
     payload: Annotated[Size, Positive] | None = None

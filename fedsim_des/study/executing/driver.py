@@ -29,7 +29,10 @@ class Driver:
     ) -> None:
         self.rows = Rows()
         drawn = {setup.instance_seed(seed): seed for seed in seeds}
-        worlds = {key: (setup.fleet(seed), setup.instance(seed)) for key, seed in drawn.items()}
+        worlds = {
+            key: (setup.fleet(seed), None if method.self_contained else setup.instance(seed))
+            for key, seed in drawn.items()
+        }
         self.engine: Engine | None = None
         _, instance = worlds[setup.instance_seed(seeds[0])]
         if setup.scenario.problem and instance and not setup.setting.timing_only:

@@ -57,7 +57,8 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
         run.restore(snapshot)
     started, held = time.perf_counter(), _held(case.method)
     packer = Packer(driver.rows, case, plan)
-    _drive(driver, packer, started + time_slice.seconds, Approach(driver.runs, started - began), report)
+    until = None if case.method.self_contained else started + time_slice.seconds
+    _drive(driver, packer, until, Approach(driver.runs, started - began), report)
     if changed := [name for name, value in _held(case.method).items() if value != held[name]]:
         advice = "all runs share that object and no checkpoint saves it: keep state in what `init` returns"
         return crashed(group, f"{changed[0]} changed an attribute of its own while it ran; {advice}")
@@ -102,14 +103,16 @@ def _held(method: Algorithm) -> dict[str, str]:
 
 
 def _drive(
-    driver: Driver, packer: Packer, until: float, approach: Approach, report: Callable[[float], None] | None
+    driver: Driver, packer: Packer, until: float | None, approach: Approach, report: Callable[[float], None] | None
 ) -> None:
+    """With no `until`, to the end."""
     reported = time.perf_counter()
     with _quiet_and_repeatable():
         while not driver.finished:
             driver.advance()
             now = time.perf_counter()
-            if now >= until or approach.pauses(now) or packer.count_jobs() >= MOST_ROWS:
+            full = packer.count_jobs() >= MOST_ROWS
+            if until is not None and (now >= until or approach.pauses(now) or full):
                 break
             if report and now - reported > 0.1:
                 report(driver.progress)
@@ -118,7 +121,7 @@ def _drive(
 
 def _final_models(driver: Driver) -> dict[int, bytes]:
     if (engine := driver.engine) is None:
-        return {}
+        return {run.seed: safetensors.numpy.save(run.own_model) for run in driver.runs if run.own_model}
     return {
         run.seed: safetensors.numpy.save(engine.state_dict(run.simulation.model.x, run.simulation.model.buffers))
         for run in driver.runs

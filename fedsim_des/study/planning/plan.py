@@ -55,6 +55,8 @@ class Case:
 
     def group_size(self, seeds: int, device: str = "cpu") -> int:
         """How many seeds advance together. The last bits of a result depend on it, so the workers have no say."""
+        if self.method.self_contained:
+            return 1
         if self.setup.setting.clients > LARGE_FLEET or (device == "cpu" and not self.setup.light):
             return 1
         most, room = (LARGEST_GROUP, GROUP_BYTES) if device == "cpu" else (LARGEST_DEVICE_GROUP, DEVICE_GROUP_BYTES)
@@ -100,7 +102,8 @@ class Plan:
         groups = list(existing)
         planned = {(group.case, seed) for group in groups for seed in group.seeds}
         described: set[Any] = {(id(self.cases[group.case].setup), seed) for group in groups for seed in group.describes}
-        for case in self.cases.values():
+        # A seed is described by its first run, which should be one that reads the problem's data.
+        for case in sorted(self.cases.values(), key=lambda case: case.method.self_contained):
             seeds = [seed for seed in self.seeds if (case.id, seed) not in planned]
             size = case.group_size(len(self.seeds), self.device)
             for first in range(0, len(seeds), size):

@@ -21,12 +21,18 @@ from fedsim_des.problems.operations import count_operations
 from fedsim_des.problems.sources.base import Stored
 from fedsim_des.scenario.loading import Point
 from fedsim_des.scenario.schema import Scenario
-from fedsim_des.world.fleet import Fleet
+from fedsim_des.world.fleet import LINKS, Fleet
 
 SECANTS = ("smoothness", "delegate_dissimilarity", "dissimilarity")
 """L_1, Delta_1 and delta of Jiang, Rodomanov and Stich, with the first client that holds data as f_1."""
+REPORTED = ("train_loss", "test_loss", "test_accuracy")
+"""The metrics that are kept by default of methods that bring their own."""
 LIGHT_MODEL = 25_000
 """Up to this many parameters, a call's overhead outweighs its arithmetic, so several seeds train together."""
+_OWN_METRICS = (
+    "'{}' trains its own model on its own data, and its metrics are those that it reports: "
+    "it compares with the other methods only as far as these match `problem`"
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class Setup:
     def check_method(self, method: Algorithm) -> None:
         scenario = self.scenario
         method.check(self.setting)
+        if method.self_contained and any(group.attack for group in scenario.fleet):
+            raise InputError("this method runs its own clients, which the fleet's `attack` cannot change")
         Pipeline(method.seams(), self.setting, seed=0)
         if self.setting.timing_only and method.reads_numbers():
             described = " with sampler ".join(filter(None, itertools.islice(method.describe().values(), 2)))
@@ -95,18 +103,24 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         operations = _operations(scenario, clients, seed)
         fleet = _fleet(scenario, clients, seed, operations)
         timed_clients = _timed_clients(scenario, fleet)
-        _check_stop(scenario, fleet, timed_clients, timing_only)
+        all_own = len(point.self_contained) == len(point.methods)
+        _check_stop(scenario, fleet, timed_clients, timing_only, ends_by_itself=all_own)
         known: tuple[str, ...] = ()
         instance = None
         if problem is None:
-            _check_without_problem(scenario, fleet, timing_only)
+            if all_own:
+                _check_real_sizes(scenario)
+            else:
+                _check_without_problem(scenario, fleet, timing_only)
             layout, data_bytes = Layout({"weight": (max(1, round((scenario.payload or 4e6) / 4)),)}, 4), 0
         else:
             instance = problem.instance(clients, seed)
             problem.check(instance)
             layout, data_bytes = problem.layout(instance), instance.nbytes
             known = (*problem.metric_names(instance, unlisted=True), *SECANTS)
-        metrics = _metrics(scenario, known) if problem else ()
+        if all_own:
+            known = _reported(scenario)
+        metrics = _metrics(scenario, known) if known else ()
     setting = Setting(
         clients=clients,
         costs=scenario.costs or Costs(),
@@ -124,9 +138,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
     columns = (*["name"] * bool(named), *(name for name in fleet.columns() if name != "group"))
     names = {key: _listed(getattr(instance, key, None)) for key in ("class_names", "feature_names")}
     metrics = () if timing_only else metrics
-    return Setup(
-        point.values, scenario, setting, metrics, known, data_bytes, columns, names, tuple(fleet.notes), operations
-    )
+    notes = (*fleet.notes, *(_OWN_METRICS.format(name) for name in point.self_contained if not all_own))
+    return Setup(point.values, scenario, setting, metrics, known, data_bytes, columns, names, notes, operations)
 
 
 def _listed(names: Sequence[Any] | None) -> list[Any] | None:
@@ -166,10 +179,10 @@ def _timed_clients(scenario: Scenario, fleet: Fleet) -> int:
     return fleet.timed_clients()
 
 
-def _check_stop(scenario: Scenario, fleet: Fleet, timed_clients: int, timing_only: bool) -> None:
+def _check_stop(scenario: Scenario, fleet: Fleet, timed_clients: int, timing_only: bool, ends_by_itself: bool) -> None:
     stop = scenario.stop
     budgets = stop.budgets()
-    if not budgets and not (stop.at_target and not timing_only):
+    if not (budgets or ends_by_itself or (stop.at_target and not timing_only)):
         raise InputError("no stop rule: give `stop` a budget such as `{rounds: 100}` or `{time: 10min}`", ("stop",))
     if stop.at_target and scenario.target is None:
         raise InputError("there is no `target` to stop at", ("stop", "at_target"))
@@ -188,6 +201,20 @@ def _check_without_problem(scenario: Scenario, fleet: Fleet, timing_only: bool) 
     sized = fleet.needs_payload or scenario.server.ingress or scenario.server.egress or scenario.stop.bytes
     if scenario.payload is None and sized:
         raise InputError("transfers need a size: give a `payload`, or a `problem` whose model sets it")
+
+
+def _check_real_sizes(scenario: Scenario) -> None:
+    """For methods whose messages have sizes of their own."""
+    timed = (not group.is_rate(link) and getattr(group, link) != 0 for group in scenario.fleet for link in LINKS)
+    if scenario.payload is None and any(timed):
+        raise InputError("a link is given as a duration: give it as a rate, or the `payload` that takes so long")
+
+
+def _reported(scenario: Scenario) -> tuple[str, ...]:
+    """Only a run shows which metrics such a method has, so any name that starts as theirs do is taken."""
+    asked = (*(scenario.evaluate.metrics or ()), scenario.target and scenario.target.metric, scenario.tune.criterion)
+    splits = ("train_", "validation_", "test_", "query_")
+    return (*REPORTED, *(name for name in asked if name and name.startswith(splits) and name not in REPORTED))
 
 
 def _metrics(scenario: Scenario, known: tuple[str, ...]) -> tuple[str, ...]:

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedsim_des.core.errors import unknown
+from fedsim_des.federation.budget import Totals
+from fedsim_des.federation.records import Model
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.study.planning.setup import Setup
 from fedsim_des.study.scoring.grid import Position
@@ -19,9 +22,26 @@ class ReportedScorer(Scorer):
 
     def __init__(self, setup: Setup, simulation: Simulation, reported: Callable[[], Mapping[str, float]]) -> None:
         super().__init__(setup, simulation)
-        self.reported = reported
+        self.reported, self._seen, self._observing = reported, set[str](), False
         if not setup.scenario.evaluate.every:
             self.grid = _EveryRound()  # type: ignore[assignment]
+
+    async def observe(self, totals: Totals, model: Model, progress: float) -> None:
+        self._seen |= self.reported().keys()
+        self._observing = True
+        try:
+            await super().observe(totals, model, progress)
+        finally:
+            self._observing = False
+
+    async def write_row(self) -> None:
+        """The run's last row is also the moment to tell a target that was missed from one that was never measured."""
+        await super().write_row()
+        unmeasured = self.target and self.target.metric not in self._seen and self.target.metric
+        if unmeasured and not self._observing and self.scores.position.totals.rounds:
+            raise LookupError(
+                f"the method never reported the target's metric: {unknown('metric', unmeasured, self._seen)}"
+            )
 
     async def _evaluate(self, metrics: tuple[str, ...]) -> dict[str, Any]:
         return {name: self.reported().get(name) for name in metrics}

@@ -1,0 +1,98 @@
+"""What a Flower message holds: its bytes, its numbers, and the work that it stands for."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+
+EXAMPLES, STEPS = "num_examples", "num_steps"
+
+
+class Effort(NamedTuple):
+    """A job's gradient steps, and the samples that they read. None is what the app does not tell."""
+
+    steps: int | None
+    samples: int | None
+
+
+def category(message: Message) -> str:
+    """`train`, `evaluate` or `query`, without the action; or a legacy type such as `get_parameters`."""
+    return message.metadata.message_type.partition(".")[0]
+
+
+def size(message: Message) -> int:
+    """The bytes of its serialised records, as Flower counts them."""
+    return sum(record.count_bytes() for record in message.content.values()) if message.has_content() else 0
+
+
+def arrays(content: RecordDict) -> dict[str, Array]:
+    """Those of its first record of arrays."""
+    return next((dict(record.items()) for record in content.values() if isinstance(record, ArrayRecord)), {})
+
+
+def copied(content: RecordDict) -> RecordDict:
+    """What a receiver gets. Only the arrays' bytes are shared, which cannot change."""
+    records = {}
+    for name, record in content.items():
+        records[name] = record.copy()
+        # Going through the record would check each value again, which takes most of the time.
+        vars(records[name])["_data"] = {key: _copy(value) for key, value in record.items()}
+    return RecordDict(records)
+
+
+def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """The single numbers among these values, under keys in lower case and with underscores."""
+    return {
+        key.lower().replace("-", "_").replace(" ", "_"): float(value)
+        for key, value in values.items()
+        if isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+    }
+
+
+def reported(reply: Message) -> dict[str, float]:
+    """A reply's metrics. A legacy client's are in a record of configuration."""
+    found: dict[str, float] = {}
+    for name, record in reply.content.items() if reply.has_content() else ():
+        if isinstance(record, MetricRecord) or name in ("fitres.metrics", "evaluateres.metrics"):
+            found |= numbers(record)
+    return found
+
+
+def settings(message: Message, run_config: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers of the run's configuration, and over them those that the message carries."""
+    found = numbers(run_config)
+    for record in message.content.values():
+        if isinstance(record, ConfigRecord):
+            found |= numbers(record)
+    return found
+
+
+def effort(kind: str, config: Mapping[str, float], metrics: Mapping[str, float]) -> Effort:
+    """A job's work, from its reply's metrics and the names that Flower's examples give their settings."""
+    examples, steps, batch = metrics.get(EXAMPLES), metrics.get(STEPS), config.get("batch_size")
+    if kind not in ("train", "evaluate") and examples is None and steps is None:
+        return Effort(0, 0)
+    if kind == "train" and steps is None:
+        steps = config.get("local_steps")
+    samples = None
+    if examples is not None and steps is not None and batch:
+        # A whole number of passes may end each on a short batch.
+        passes, rest = divmod(steps, math.ceil(examples / batch) or 1)
+        samples = passes * examples + rest * batch
+    elif examples is not None:
+        epochs = config.get("local_epochs", 1) if kind == "train" else 1
+        samples = examples * epochs
+        if steps is None and batch:
+            steps = epochs * math.ceil(examples / batch)
+    if steps is None and kind != "train":
+        steps = 1
+    return Effort(*(None if count is None else max(0, round(count)) for count in (steps, samples)))
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Array):
+        twin = object.__new__(type(value))
+        vars(twin).update(vars(value))
+        return twin
+    return list(value) if isinstance(value, list) else value

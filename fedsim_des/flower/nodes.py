@@ -1,0 +1,97 @@
+"""The clients' side: one ClientApp, and a context for each node."""
+
+import traceback
+from collections import Counter
+from copy import copy
+from typing import NamedTuple
+
+import torch
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedsim_des.core.errors import InputError
+from fedsim_des.core.usercode import seeded_globals
+from fedsim_des.core.work import Declared
+from fedsim_des.federation.federation import Federation
+from fedsim_des.flower import messages
+from fedsim_des.flower.project import Config
+
+RUN_ID = 1
+FIRST_NODE = SUPERLINK_NODE_ID + 1
+"""The node id of client 0."""
+
+
+class Done(NamedTuple):
+    """What comes of a message, if its job lives long enough."""
+
+    reply: Message
+    work: Declared
+    state: RecordDict
+
+
+class Nodes:
+    app: ClientApp
+
+    def __init__(self, config: Config, fed: Federation) -> None:
+        self.config, self.fed = config, fed
+        self.states: dict[int, RecordDict] = {}
+        self.at_work = False
+        self.failures: list[str] = []
+        """The error of each job in which the app raised."""
+        self._jobs, self._successes = Counter[int](), Counter[str]()
+        self._failed: dict[str, str] = {}
+
+    def run(self, client: int, message: Message) -> Done:
+        """A job's time follows from its reply, so the app runs as the job is sent, on a copy of the node's state."""
+        kind, down, config = messages.category(message), messages.size(message), messages.settings(message, self.config)
+        place = {"partition-id": client, "num-partitions": self.fed.clients}
+        state = messages.copied(self.states.get(client) or RecordDict())
+        context = Context(RUN_ID, FIRST_NODE + client, dict(place), state, dict(self.config))
+        reply = self._call(client, message, context)
+        effort = messages.effort(kind, config, messages.reported(reply)) if reply.has_content() else None
+        steps, samples = self._timed(client, kind, effort) if effort else (0, 0)
+        return Done(reply, Declared(steps, samples, down, messages.size(reply), kind != "train"), context.state)
+
+    def check(self) -> None:
+        """Flower carries on past a client that raises. If all do, the run would only hide the fault."""
+        for kind, failure in self._failed.items():
+            if not self._successes[kind]:
+                raise RuntimeError(f"the ClientApp raised on every '{kind}' message:\n{failure}")
+
+    def _call(self, client: int, message: Message, context: Context) -> Message:
+        self._jobs[client] += 1
+        self.at_work, TaskIdentity.node_id = True, context.node_id
+        kind = messages.category(message)
+        try:
+            # The server's generators and its `no_grad` are not the client's.
+            with seeded_globals(self.fed.seed, "flower job", client, self._jobs[client]), torch.enable_grad():
+                reply = self.app(message, context)
+            content = messages.copied(reply.content) if reply.has_content() else None
+            self._successes[kind] += 1
+            return Message(
+                metadata=copy(reply.metadata), content=content, error=None if content is not None else reply.error
+            )
+        except Exception as error:
+            self._failed[kind] = traceback.format_exc()
+            self.failures.append(cause := f"{type(error).__name__}: {error}")
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause), reply_to=message)
+        finally:
+            self.at_work, TaskIdentity.node_id = False, SUPERLINK_NODE_ID
+
+    def _timed(self, client: int, kind: str, effort: messages.Effort) -> tuple[int, int]:
+        """The steps and the samples, with a stand-in for one that is unknown and that the job's time does not need."""
+        if None in effort:
+            group = self.fed.oracle.group(client)
+            if effort.samples is None and group.times_samples:
+                raise InputError(
+                    f"compute time is per sample, and the app's reply to '{kind}' has no metric `num-examples`: "
+                    "report it, or give a `compute` for each job"
+                )
+            if effort.steps is None and (group.compute_unit == "s/step" or (group.device and group.compute is None)):
+                raise InputError(
+                    "compute time is per step, and the app does not tell its steps: report the metric `num-steps`, "
+                    "configure `local-steps` or `batch-size`, or give a `compute` per sample or for each job"
+                )
+        return 1 if effort.steps is None else effort.steps, effort.samples or 0
