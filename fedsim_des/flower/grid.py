@@ -91,7 +91,7 @@ class SimulatedGrid(Grid):
             else:
                 self._fail(sent, ErrorCode.NODE_UNAVAILABLE, "there is no such node")
         self._start(clients)
-        self._looks = 0
+        self.look()
         return [sent.id for sent in batch]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -124,14 +124,12 @@ class SimulatedGrid(Grid):
 
     def wait_for_node(self, until: float = math.inf) -> None:
         """Wait until another node may have come online, or until this time."""
-        self.fed.count_failed_attempt("the app waits for more nodes than are ever online at once")
         try:
             self._wait(until, or_online=True)
         except RunEnded as ending:
             if ending.status != "stalled":
                 raise
-            cause = f"the app waits for more nodes than the {len(self.get_node_ids())} online, and no other will come"
-            raise RunEnded("stalled", cause) from None
+            raise RunEnded("stalled", "the app waits for more nodes than are ever online at once") from None
 
     def resume(self) -> None:
         """Go on after the close of a round, which may have taken time."""
@@ -194,13 +192,13 @@ class SimulatedGrid(Grid):
                 metadata = (sent := queue.popleft()).message.metadata
                 if not online:
                     self._fail(sent, ErrorCode.NODE_UNAVAILABLE, "the node is offline")
-                    self.fed.count_failed_attempt("the app keeps sending to nodes that are offline")
                 elif self.before(metadata.created_at + metadata.ttl):
                     self._running[client] = sent, self.nodes.run(client, sent.message)
                     started.append(client)
             if not queue:
                 del self._queues[client]
         if started:
+            self._looks = 0
             self.fed.send(Selection(np.array(started)), lambda client: self._running[client][1].work)
 
     def _end(self, job: Reply) -> None:
@@ -229,6 +227,4 @@ class SimulatedGrid(Grid):
         """The replies that have come to these messages, in the order in which they came."""
         replies = [reply for _, reply in sorted(self._replies.pop(id) for id in ids if id in self._replies)]
         self.rounds.received(replies)
-        if replies:
-            self._looks = 0
         return replies

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ConfigRecord, Context, Message
 from flwr.common import FitIns, FitRes
@@ -19,26 +19,28 @@ from flwr.server import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 
-from fedsim_des.flower import messages
+from fedsim_des.flower.messages import category, effort, reported, settings, size
 
 COLUMNS = ("client", "round", "steps", "samples", "bytes_down", "bytes_up", "compute_s", "total_s", "start_s")
 POLL = 0.1
 """Seconds between two looks for replies, which is how exact `total_s` is."""
+simulated = False
+"""Whether the app runs on a simulated fleet, where all this does nothing, so that it can stay in the app."""
 _MARK = "fedsim."
 
 
 def time_jobs(message: Message, context: Context, call_next: Callable[[Message, Context], Message]) -> Message:
     """A mod for a `ClientApp`. Put it first, so that it covers the other mods."""
-    if messages.category(message) != "train":
+    if simulated or category(message) != "train":
         return call_next(message, context)
-    down, config = messages.size(message), messages.settings(message, context.run_config)
+    down, config = size(message), settings(message, context.run_config)
     began = time.perf_counter()
     reply = call_next(message, context)
     seconds = time.perf_counter() - began
     if reply.has_content():
-        row = messages.effort("train", config, messages.reported(reply))._asdict()
+        row = effort("train", config, reported(reply))._asdict()
         row |= {"client": context.node_config.get("partition-id"), "compute_s": seconds}
-        row |= {"bytes_down": down, "bytes_up": messages.size(reply)}
+        row |= {"bytes_down": down, "bytes_up": size(reply)}
         # Of a legacy reply only its own records travel.
         record: Any = reply.content.setdefault(
             "fitres.metrics" if "fitres.metrics" in reply.content else _MARK, ConfigRecord()
@@ -66,9 +68,17 @@ class _Log:
             csv.DictWriter(file, COLUMNS).writerow(row)
 
 
-class LoggedGrid:
-    """A grid that logs the training jobs that go through it. All else is the grid's own."""
+def logged_grid(grid: Grid, path: str | PathLike) -> Grid:
+    """The same grid, which logs the training jobs that go through it."""
+    return grid if simulated else cast(Grid, _LoggedGrid(grid, path))
 
+
+def logged_clients(path: str | PathLike) -> SimpleClientManager:
+    """The same for a legacy `Strategy`: give this to the server as its `client_manager`."""
+    return SimpleClientManager() if simulated else _LoggedClients(path)
+
+
+class _LoggedGrid:
     def __init__(self, grid: Grid, path: str | PathLike) -> None:
         self._grid, self._log, self._round = grid, _Log(path), 0
         self._sent: dict[str, tuple[int, int, float]] = {}
@@ -76,10 +86,10 @@ class LoggedGrid:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
 
-    def push_messages(self, batch: Iterable[Message]) -> list[str]:
-        batch, began = list(batch), time.perf_counter()
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        batch, began = list(messages), time.perf_counter()
         ids = list(self._grid.push_messages(batch))
-        training = [message.metadata for message in batch if messages.category(message) == "train"]
+        training = [message.metadata for message in batch if category(message) == "train"]
         self._round += bool(training)
         self._sent |= {each.message_id: (each.dst_node_id, self._round, began) for each in training}
         return ids
@@ -107,9 +117,7 @@ class LoggedGrid:
             self._log.add(*self._sent.pop(id), marks)
 
 
-class LoggedClientManager(SimpleClientManager):
-    """The same for a legacy `Strategy`: give it to the server as its `client_manager`."""
-
+class _LoggedClients(SimpleClientManager):
     def __init__(self, path: str | PathLike) -> None:
         super().__init__()
         self._log = _Log(path)

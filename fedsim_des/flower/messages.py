@@ -75,6 +75,8 @@ def effort(kind: str, config: Mapping[str, float], metrics: Mapping[str, float])
         return Effort(0, 0)
     if kind == "train" and steps is None:
         steps = config.get("local_steps")
+        if steps is not None and not batch:
+            return Effort(round(steps), None)
     samples = None
     if examples is not None and steps is not None and batch:
         # A whole number of passes may end each on a short batch.

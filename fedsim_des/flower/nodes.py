@@ -86,8 +86,8 @@ class Nodes:
             group = self.fed.oracle.group(client)
             if effort.samples is None and group.times_samples:
                 raise InputError(
-                    f"compute time is per sample, and the app's reply to '{kind}' has no metric `num-examples`: "
-                    "report it, or give a `compute` for each job"
+                    f"compute time is per sample, and the app does not tell the samples of a '{kind}' job: report "
+                    "`num-examples`, with a `batch-size` beside any `local-steps`, or give a `compute` for each job"
                 )
             if effort.steps is None and (group.compute_unit == "s/step" or (group.device and group.compute is None)):
                 raise InputError(

@@ -17,7 +17,7 @@ from fedsim_des.core.usercode import reseed_globals
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import RunEnded
-from fedsim_des.flower import strategies
+from fedsim_des.flower import joblog, strategies
 from fedsim_des.flower.clock import Clock
 from fedsim_des.flower.grid import SimulatedGrid
 from fedsim_des.flower.nodes import RUN_ID, Nodes
@@ -38,6 +38,7 @@ class Runtime:
             *self.clock.replacements(),
             *strategies.replacements(self.grid),
             *((TaskIdentity, name, RUN_ID) for name in ("_run_id", "_task_id")),
+            (joblog, "simulated", True),
             (TaskIdentity, "_node_id", SUPERLINK_NODE_ID),
         ]
         self._server, self._round, self._over = greenlet(self._serve), 0, False

@@ -41,7 +41,8 @@ def test_a_pytorch_app_learns_with_no_socket_and_no_sleep(simulate, digits, monk
     assert metrics["test_accuracy"][4] > 0.3
     # 2,410 float32 in four arrays, each with NumPy's header of 128 bytes; 360 rows to train on and 90 to test.
     sent = results.jobs.query("round == 2")
-    assert sent["bytes_down"].between(2410 * 4 + 512, 2410 * 4 + 700).all()
+    payload = 2410 * (8 if strategy == "fedadam" else 4) + 512  # Flower's FedAdam turns them into float64.
+    assert sent["bytes_down"].between(payload, payload + 200).all()
     training, testing = (sent[sent["contact"] == contact] for contact in sent["contact"].unique())
     assert testing["bytes_up"].max() < 200
     slowest = [

@@ -18,7 +18,7 @@ class Adding(NumPyClient):
         return [parameters[0] + 1], 1, {}
 
 client = ClientApp(lambda context: Adding().to_client())
-chosen = strategy.FedAvg(fraction_evaluate=0, min_available_nodes=3, initial_parameters=ndarrays_to_parameters([np.zeros(1)]))
+chosen = strategy.FedAvg(fraction_evaluate=0, min_available_clients=3, initial_parameters=ndarrays_to_parameters([np.zeros(1)]))
 """
 
 
@@ -116,7 +116,8 @@ def test_strategies_wait_for_nodes_on_the_simulated_clock(simulate, toy, server,
     assert results.metrics["time"].tolist() == [0, start + 2, start + 4]
     assert results.model("app")["0"] == (0 if start == 11 else 2)
     (run,) = simulate({"fleet": fleet[:1], "methods": {"app": app}, "stop": {"time": "1000h"}}).runs.itertuples()
-    assert (run.status, run.rounds) == ("stalled", 0)
+    # With too few nodes, a legacy strategy gives up waiting after a day.
+    assert (run.status, run.time) == (("stalled", 0) if start == 11 else ("budget", 2 * 86_402))
 
 
 def test_a_budget_unwinds_the_app(serve, tmp_path):
@@ -135,3 +136,12 @@ def test_a_client_takes_the_fleets_time_and_not_its_sleeps(simulate, toy):
     client = "client.train()(lambda message, context: time.sleep(1000) or answer(message))"
     app = toy("server.main()(lambda grid, _: FedAvg(1, 0).start(grid, model(), 1))", client, "local-epochs = 3")
     assert simulate({"clients": 2, "fleet": {"compute": "1s/sample"}, "methods": {"app": app}}).runs["time"][0] == 30
+
+
+def test_an_app_that_keeps_sending_to_an_offline_node_gets_there(serve):
+    results = serve(
+        "while grid.send_and_receive([job(2)])[0].has_error(): pass",
+        clients=1,
+        fleet={"compute": 2, "availability": LATE},
+    )
+    assert results.runs["time"][0] == pytest.approx(12.5, abs=0.1)

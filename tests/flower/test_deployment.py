@@ -1,0 +1,89 @@
+"""The log of a real deployment, and predictions from it."""
+
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+import fedsim_des as fd
+
+pytest.importorskip("flwr")
+
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from benchmarks.testbed import flower as testbed
+from fedsim_des.flower import joblog
+from fedsim_des.flower.messages import effort
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "metrics", "expected"),
+    [
+        ("train", {}, {"num_examples": 100}, (None, 100)),
+        ("train", {"local_epochs": 2, "batch_size": 32}, {"num_examples": 100}, (8, 200)),
+        ("train", {"local_steps": 6, "batch_size": 32}, {"num_examples": 100}, (6, 164)),
+        ("train", {"local_steps": 6}, {"num_examples": 100}, (6, None)),
+        ("train", {"local_steps": 6}, {"num_steps": 4}, (4, None)),
+        ("evaluate", {"local_epochs": 2, "local_steps": 6, "batch_size": 32}, {"num_examples": 100}, (4, 100)),
+        ("query", {"local_epochs": 2}, {}, (0, 0)),
+    ],
+)
+def test_a_jobs_work(kind, config, metrics, expected):
+    assert effort(kind, config, metrics) == expected
+
+
+class Deployment:
+    """A grid on a clock of its own. Node i takes i/10 s a step and 1 s on the network, and node 9 is down."""
+
+    def __init__(self):
+        self.now, self.due = 0.0, {}
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def push_messages(self, messages):
+        for message in messages:
+            node, began = message.metadata.dst_node_id, self.now
+            id = vars(message.metadata)["_message_id"] = f"{node} at {began}"
+            context = Context(1, node, {"partition-id": node}, RecordDict(), {})
+            reply = Message(Error(5), reply_to=message) if node == 9 else joblog.time_jobs(message, context, self.train)
+            self.due[id], self.now = (self.now + 0.999, reply), began
+            yield id
+
+    def train(self, message, context):
+        self.sleep(message.content["config"]["local-steps"] * context.node_id / 10)
+        return Message(RecordDict({"metrics": MetricRecord({"num-examples": 5})}), reply_to=message)
+
+    def pull_messages(self, ids):
+        return [self.due[id][1] for id in ids if self.due[id][0] <= self.now]
+
+
+def test_calibrate_reads_the_log(tmp_path, monkeypatch):
+    real, path = Deployment(), tmp_path / "log.csv"
+    monkeypatch.setattr(joblog, "time", SimpleNamespace(perf_counter=lambda: real.now, sleep=real.sleep))
+    for name in ("_run_id", "_task_id", "_node_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    grid = joblog.logged_grid(real, path)
+
+    def train(steps, *nodes):
+        content = RecordDict({"config": ConfigRecord({"local-steps": steps})})
+        return grid.send_and_receive(Message(content, node, "train") for node in nodes)
+
+    for steps in (10, 30, 10, 30):
+        assert [list(reply.content) for reply in train(steps, 2, 3)] == [["metrics"]] * 2
+    assert [group["compute"] for group in fd.calibrate(path).keys["fleet"]] == ["200ms/step", "300ms/step"]
+    train(10, 9)
+    log = pd.read_csv(path)
+    assert log["total_s"].tolist() == pytest.approx([3, 4, 7, 10] * 2 + [float("nan")], nan_ok=True)
+    with pytest.raises(FileExistsError):
+        joblog.logged_grid(real, path)
+
+
+def test_the_test_beds_real_runs_are_predicted():
+    if not (testbed.MEASUREMENTS / testbed.TABLE).exists():
+        pytest.skip("not measured: sudo python -m benchmarks.testbed.flower measure")
+    found = testbed.predictions()
+    assert len(found) == len(testbed.SETTINGS)
+    for measured, predicted in found.values():
+        assert predicted == pytest.approx(measured, rel=0.1)
