@@ -1,5 +1,6 @@
 """One run of an app. A ServerApp is one blocking call, so it runs in a greenlet that pauses after each round."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -69,9 +70,8 @@ class Runtime:
         torch.manual_seed(key)
         try:
             app, self.nodes.app = self.modules.load("serverapp"), self.modules.load("clientapp")
-            with one_thread():  # For the libraries that the app has brought in.
-                pass
-            app(self.grid, Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), dict(self.config)))
+            with one_thread():  # It adds the libraries that the app has brought in.
+                app(self.grid, Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), dict(self.config)))
         except (RunEnded, GreenletExit, KeyboardInterrupt):
             raise
         except Exception:
@@ -100,6 +100,9 @@ class Runtime:
         with self.modules.importable(), self.clock.running(), one_thread(), ExitStack() as undo:
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
+            # A study collects seldom, and Flower's records leave cycles that hold whole models.
+            undo.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(700)
             for owner, name, value in self._replacements:
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)

@@ -3,6 +3,7 @@
 import socket
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -67,7 +68,8 @@ def test_it_is_our_fedavg_on_exact_gradients(simulate, toy, tmp_path):
         def train(message, context):
             data = np.load({str(tmp_path / "rows.npz")!r})
             own = data["client"] == context.node_config["partition-id"]
-            x, y, (w,) = np.c_[data["x"][own], np.ones(own.sum())], data["y"][own], message.content["arrays"].to_numpy_ndarrays()
+            x, y = np.c_[data["x"][own], np.ones(own.sum())], data["y"][own]
+            (w,) = message.content["arrays"].to_numpy_ndarrays()
             for _ in range(context.run_config["local-steps"]):
                 w = w - 0.1 * 2 * x.T @ (x @ w - y) / len(y)
             return answer(message, ArrayRecord([w]), **{{"num-examples": len(y)}})
@@ -192,3 +194,13 @@ def test_an_apps_faults_are_told(simulate, toy, client, status, cause):
     (run,) = simulate({"clients": 2, "methods": {"app": app}}, crashes=True).runs.itertuples()
     assert run.status == status
     assert cause in run.reason
+
+
+def test_the_guides_scenario_runs(command, digits):
+    guide = (Path(__file__).parents[2] / "docs" / "flower.md").read_text()
+    Path("flower.yaml").write_text(guide.split("```yaml\n")[1].split("```")[0])
+    Path("my-app").symlink_to(digits())
+    assert command("check", "flower.yaml")[0] == 0
+    status, printed = command("run", "flower.yaml", "--set", "seeds=1", "--workers", 1, "--no-report")
+    assert status == 0, printed
+    assert fd.load("runs/flower").runs["status"].tolist() == ["target"] * 2

@@ -18,7 +18,8 @@ class Adding(NumPyClient):
         return [parameters[0] + 1], 1, {}
 
 client = ClientApp(lambda context: Adding().to_client())
-chosen = strategy.FedAvg(fraction_evaluate=0, min_available_clients=3, initial_parameters=ndarrays_to_parameters([np.zeros(1)]))
+first = ndarrays_to_parameters([np.zeros(1)])
+chosen = strategy.FedAvg(fraction_evaluate=0, min_available_clients=3, initial_parameters=first)
 """
 
 
