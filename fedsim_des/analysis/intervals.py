@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     @property
     def bracketed(self) -> bool:
         early, late = self.ends
+        if np.isnan(self.amounts).all():
+            return False
         return bool((early.amounts < late.amounts).any() or (early.reached != late.reached).any())
 
     @property
@@ -119,7 +121,8 @@ def _typical(sample: Sample) -> Interval:
 
 def _ratio(above: Sample, below: Sample) -> Interval:
     over, under = (above.amounts > 0).any(), (below.amounts > 0).any()
-    if np.isnan(above.amounts).all() or not (over or under) or (above.bound_only and below.bound_only):
+    unknown = np.isnan(above.amounts).all() or np.isnan(below.amounts).all()
+    if unknown or not (over or under) or (above.bound_only and below.bound_only):
         return Interval(nan, nan, nan)
     if not (over and under):
         nothing = below if over else above

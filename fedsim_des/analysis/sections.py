@@ -129,9 +129,9 @@ def setup(results: Analyses, comparison: Comparison) -> Blocks:
         rows.append([plain(group), "clients", number(len(own) / own["seed"].nunique()), "", ""])
         for name in ("samples", *drawn):
             if own[name].notna().any() and own[name].any():
-                values = own[name].quantile([0.5, 0.05, 0.95], "nearest")
+                values = own[name].quantile([0.5, 0.05, 0.95], "nearest").tolist()
                 shown, factor = _PRICES.get(name, (readable(name), 1))
-                rows.append(["", shown, *(with_unit(factor * value, _unit_of(name)) for value in values)])
+                rows.append(["", shown, *(with_unit(factor * value, _unit_of(name), values[0]) for value in values)])
     caption = "The fleet as drawn, over all seeds."
     yield TextTable(caption, ["group", "property", "median", "5th percentile", "95th percentile"], rows, 2)
 

@@ -66,11 +66,14 @@ def scale_for(value: float, unit: str) -> tuple[float, str]:
     return steps[name], name
 
 
-def with_unit(value: float, unit: str) -> str:
-    """A value in a base unit, as a scenario would write it: 3.9e6 bytes a second are `31.2 Mbit/s`."""
+def with_unit(value: float, unit: str, like: float = 0) -> str:
+    """A value in a base unit, as a scenario would write it: 3.9e6 bytes a second are `31.2 Mbit/s`.
+
+    Values that stand side by side share the unit of `like`.
+    """
     if not isfinite(value):
         return "-"
-    size, name = scale_for(value, unit)
+    size, name = scale_for(like if 0 < like < inf else value, unit)
     return f"{number(value / size)} {name}".strip()
 
 

@@ -133,3 +133,13 @@ def test_an_unfinished_study_warns_of_what_is_missing(folder):
         with pytest.warns(InputWarning, match="1 of 2 runs.* of pending are missing") as caught:
             analysis(results), analysis(results)
         assert len(caught) == 1
+
+
+def test_a_method_with_no_epsilon_is_not_compared_by_it(folder):
+    spent = {"private": 3.0, "noiseless": float("inf"), "plain": None}
+    runs = [
+        run(name, seed, 10) | {"epsilon": e, "epsilon_to_target": e} for name, e in spent.items() for seed in (0, 1)
+    ]
+    speedups = folder({"runs": runs}).speedup("private", "epsilon")
+    assert speedups["speedup"][0] == 1
+    assert speedups[["speedup", "low", "high"]][1:].isna().all(axis=None)

@@ -177,3 +177,16 @@ def test_anything_but_a_larger_budget_is_refused(simulate, change, words):
     with pytest.raises(fd.InputError, match=words):
         simulate(scenario, out=path, set=change, timing_only=True)
     assert sorted(path.rglob("*")) == before
+
+
+@pytest.mark.usefixtures("saved_often")
+def test_a_privacy_budget_continues_unless_the_noise_was_set_for_it(simulate):
+    method = {"sampler": "poisson", "cohort": 4, "privacy": {"clip": 1, "noise": 2, "delta": 1e-3}}
+    scenario = SMALL | {"methods": {"m": method}}
+    path = simulate(scenario | {"stop": {"epsilon": 2}}).folder
+    simulate(scenario | {"stop": {"epsilon": 2.5}}, out=path)
+    assert_same_results(simulate(scenario | {"stop": {"epsilon": 2.5}}).folder, path)
+    method["privacy"] = {"clip": 1, "epsilon": 2, "delta": 1e-3}
+    path = simulate(scenario | {"stop": {"rounds": 2}}).folder
+    with pytest.raises(fd.InputError, match="within the smaller budget"):
+        simulate(scenario | {"stop": {"rounds": 3}}, out=path)
