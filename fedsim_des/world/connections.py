@@ -1,8 +1,8 @@
 """Jobs whose transfers follow the rules of `tcp`, and what their connections remember."""
 
-import math
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,18 @@ from fedsim_des.core.units import NS
 from fedsim_des.world.curves import NEVER, ONE, Curve
 from fedsim_des.world.flight import Flight
 from fedsim_des.world.job import Fate, Job
-from fedsim_des.world.link import BYTE, SharedLink
+from fedsim_des.world.link import BYTE, MICROBYTE, SharedLink
+from fedsim_des.world.ramps import Followed, Ramp
 from fedsim_des.world.stages import DOWNLOAD, UPLOAD
-from fedsim_des.world.tcp import INITIAL_WINDOW, QUEUE, Sender
+from fedsim_des.world.tcp import INITIAL_WINDOW, LONG_TRIP, QUEUE, SHORT_TRANSFER, Sender
 
-_UNUSED = (INITIAL_WINDOW, 0, INITIAL_WINDOW, 0)
+_SOON = 8
+"""A window that would fill its share of a crowded link within three doublings is not followed burst by burst."""
+_UNUSED = (INITIAL_WINDOW, 0, INITIAL_WINDOW, 0, inf, inf)
 
 
-class Connections(dict[int, tuple[float, int, float, int]]):
-    """For each client that has used its kept connection: the window and the tick of last use, down and then up."""
+class Connections(dict[int, tuple[float, int, float, int, float, float]]):
+    """For each kept connection in use: the window and the tick of last use, down and then up, and the two ceilings."""
 
     def snapshot(self) -> list[np.ndarray]:
         return [np.array(column) for column in (list(self), *zip(*self.values(), strict=True))]
@@ -32,7 +35,11 @@ class Connections(dict[int, tuple[float, int, float, int]]):
 class TcpFlight(Flight):
     """A flight that waits for its windows. `rates` has each link's bytes a second, or 0 where TCP does not apply."""
 
-    _ramps: dict[int, "Ramp"] | None = None
+    _ramps: dict[int, Ramp] | None = None
+    _lag = 0
+    """The ticks that slow start costs a transfer which takes its share at once. They follow its last byte."""
+    _follows = False
+    """Whether a link's rate changes."""
     _burst: tuple[float, float, int] | None = None
     """On a shared link: the next window, the cap of the burst in hand, and the earliest start of the next."""
     _queue: float | None = None
@@ -49,16 +56,19 @@ class TcpFlight(Flight):
         connections: Connections,
     ) -> None:
         self.job, self.work, self.links, self.curves, self.marks = job, work, links, curves, [job.start]
+        if sender.loss and sender.kept:
+            sender = replace(sender, earlier=job.number)
         self._sender, self._connections, self._rtt = sender, connections, 2 * work[0] / NS
         self._before = before = connections.get(job.client, _UNUSED)
         self._down_window, self._up_window = before[0], before[2]
         self.windowed = rates
-        if sender.loss or sender.handshakes or sender.bbr:
+        # Most jobs have nothing to add here, and every job comes here.
+        short = job.size_down < SHORT_TRANSFER or job.size_up < SHORT_TRANSFER
+        if short or self._rtt > LONG_TRIP or sender.loss or sender.handshakes or sender.bbr:
             efficiency = sender.efficiency(self._rtt)
             for stage, size in ((DOWNLOAD, job.size_down), (UPLOAD, job.size_up)):
                 if rates[stage]:
-                    if sender.loss or sender.handshakes:
-                        work[stage - 1] += sender.wait(size, self._path_rate(stage, job.start)[0], self._rtt) * NS
+                    work[stage - 1] += sender.wait(size, self._path_rate(stage, job.start)[0], self._rtt) * NS
                     work[stage] /= efficiency
                     rates[stage] *= efficiency
         if not self._rtt:
@@ -67,7 +77,7 @@ class TcpFlight(Flight):
     def _plan_steady(self) -> None:
         job, sender, rtt = self.job, self._sender, self._rtt
         request, down, overhead, compute, reply, up = self.work
-        down_window, down_used, up_window, up_used = self._before
+        down_window, down_used, up_window, up_used, _, _ = self._before
         asked = job.start + round(request)
         if rate := self.windowed[DOWNLOAD]:
             window = sender.restart(down_window, (asked - down_used) / NS, rtt)
@@ -85,7 +95,7 @@ class TcpFlight(Flight):
 
     def _window(self, stage: int, start: int) -> float:
         """The window of a transfer that begins at `start`."""
-        window, used = self._before[:2] if stage == DOWNLOAD else self._before[2:]
+        window, used = self._before[:2] if stage == DOWNLOAD else self._before[2:4]
         return self._sender.restart(window, (start - used) / NS, self._rtt)
 
     def _leave(self, stage: int, window: float) -> None:
@@ -96,14 +106,25 @@ class TcpFlight(Flight):
 
     def _path_rate(self, stage: int, time: int) -> tuple[float, int]:
         """The bytes a second that a transfer would have alone at `time`, and until when."""
-        value, until = (self.curves[stage] or ONE).segment(time)
+        value, until = curve.segment(time) if (curve := self.curves[stage]) else (1, NEVER)
         rate, link = value and self.windowed[stage] * value, self.links[stage]
         return min(rate, link.capacity) if link else rate, until
 
+    def _follow(self, stage: int) -> None:
+        """From the start of a transfer on, its curve is the link's as the sender follows it."""
+        if (curve := self.curves[stage]) and not isinstance(curve, Followed):
+            start, ceiling = self.marks[stage], self._before[4 if stage == DOWNLOAD else 5]
+            curves = self.curves = list(self.curves)
+            self._follows = True
+            window = self._window(stage, start)
+            curves[stage] = Followed(self._sender, curve, self.windowed[stage], self._rtt, start, window, ceiling)
+
     def _direct(self, stage: int, start: int) -> int | None:
+        if self.curves[stage]:
+            self._follow(stage)
         rate, until = self._path_rate(stage, start)
         window, size = self._window(stage, start), self._size(stage)
-        seconds, window = self._sender.transfer(window, size, rate or math.inf, self._rtt)
+        seconds, window = self._sender.transfer(window, size, rate or inf, self._rtt)
         self._leave(stage, window)
         end = start + round(min(seconds * NS, NEVER))
         return end if rate and end <= until and self._part(stage) == 1 else None
@@ -123,32 +144,63 @@ class TcpFlight(Flight):
             return super().nominal(stage, time, start)
         return self._sender.transfer(self._window(stage, start), self._size(stage), rate, self._rtt)[0] * NS
 
-    def offer(self, stage: int, now: int, jobs: int) -> tuple[int, float, int]:
-        left, cap, until = Flight.offer(self, stage, now, jobs)
-        link = self.links[stage]
-        if not (link and self.windowed[stage]):
-            return left, cap, until
-        if self._burst is None and cap * jobs <= link.capacity and (end := self._direct(stage, now)):
-            # Nobody is in its way, so one even flow that ends when its bursts would can stand in for them.
-            self._burst = 0, left * NS / BYTE / max(1, end - now), 0
-        elif self._burst is None or left <= self.held_back:
-            self._next_burst(stage, left, min(cap, link.capacity), link.share, now)
-        assert self._burst
-        return left - self.held_back, min(cap, self._burst[1]), until
+    def begin(self, stage: int) -> float:
+        if not self.curves[stage]:
+            return self.windowed[stage]
+        self._follow(stage)
+        return Flight.begin(self, stage)
 
-    def _next_burst(self, stage: int, left: int, rate: float, share: float, now: int) -> None:
-        first, size = self._window(stage, self.marks[stage]), left / BYTE
-        burst = self._sender.burst(self._burst[0] if self._burst else first, size, rate, self._rtt, share, self._queue)
-        self.held_back = 0 if burst.size >= size else max(0, left - round(burst.size * 1e6) * BYTE // 10**6)
-        self._burst = burst.window, burst.cap, now + round(burst.period * NS) if burst.period else 0
-        after = self._sender.grown(first, self._size(stage), burst.path)
-        self._leave(stage, after if self._queue is None else min(after, burst.window))
+    def send(self, stage: int, now: int, share: float = inf) -> None:
+        link, rate, until = self.links[stage], self.windowed[stage], NEVER
+        if not (link and rate):
+            return Flight.send(self, stage, now)
+        if self.curves[stage]:
+            self._follow(stage)
+            rate, until = self.rate(stage, now)
+        left = self.left = self.left or self.amount(stage)
+        burst = self._burst or self._as_one(stage, now, left, rate, share)
+        if not burst or left <= self.held_back:
+            burst = self._next_burst(stage, left, rate if rate < link.capacity else link.capacity, link.share, now)
+        self._burst, self.waits_until, cap = burst, 0, burst[1] if burst[1] < rate else rate
+        link.send(self.job.id, left - self.held_back, cap, now, until if until < self.death else self.death)
 
-    def sent(self, stage: int, left: int, now: int) -> None:
-        super().sent(stage, left, now)
+    def _as_one(self, stage: int, now: int, left: int, rate: float, share: float) -> tuple[float, float, int] | None:
+        """One flow that can stand in for a transfer's bursts, if there is one."""
+        if rate <= share:
+            # Nobody is in its way, so it is an even flow that ends when its bursts would.
+            end = self._direct(stage, now)
+            return (0, left * NS / BYTE / (end - now or 1), 0) if end else None
+        sender, size, window = self._sender, self._size(stage), self._window(stage, now)
+        if min(window * _SOON, sender.largest(size, self._rtt)) < share * (self._rtt + QUEUE):
+            return None
+        seconds, window = sender.transfer(window, size, share, self._rtt)
+        self._leave(stage, window)
+        self._lag = round((seconds - size / share) * NS)
+        return 0, sender.largest(size, self._rtt) / self._rtt, 0
+
+    def _next_burst(self, stage: int, left: int, rate: float, share: float, now: int) -> tuple[float, float, int]:
+        sender, size, rest = self._sender, self._size(stage), left / BYTE
+        window = self._burst[0] if self._burst else self._window(stage, now)
+        part, cap, period, after, path = sender.burst(window, size, rest, rate, self._rtt, share, self._queue)
+        self.held_back = 0 if part >= rest else max(0, left - round(part * 1e6) * MICROBYTE)
+        grown = sender.grown(self._window(stage, self.marks[stage]) if self._burst else window, size, path)
+        self._leave(stage, grown if self._queue is None else min(grown, after))
+        return after, cap, now + round(period * NS) if period else 0
+
+    def sent(self, left: int, now: int) -> None:
+        stage, sender = len(self.marks) - 1, self._sender
+        if not (self._burst and (link := self.links[stage])):
+            return Flight.sent(self, left, now)
+        rate = self.rate(stage, now)[0] if self.curves[stage] else self.windowed[stage]
+        self.left = left + self.held_back or None
         if not self.left:
             self._burst = self._queue = None
-        elif not left and self._burst and (link := self.links[stage]):
+            now, self._lag = now + self._lag, 0
+            if link.share < rate:
+                now += round(NS * sender.timeout(self._size(stage), link.share, self._rtt))
+            self.marks.append(min(now, NEVER))
+            self.plan()
+        elif not left:
             (window, cap, due), queue = self._burst, min(link.queue / NS, QUEUE)
             if self._queue is not None:
                 self._queue = queue
@@ -156,87 +208,39 @@ class TcpFlight(Flight):
                 # The acknowledgements come late by as long as the burst has queued behind other transfers.
                 due += round(queue * NS)
                 self.waits_until = min(due, NEVER) if due > now else 0
+                # Bursts that leave together delay each other, though none outlasts the others.
+                met = max(queue, window / 4 * (1 / link.share - 1 / rate)) if link.share < rate else queue
                 last = self._before[0 if stage == DOWNLOAD else 2]
-                if threshold := self._sender.early_exit(window / 2, queue, self._rtt, last):
+                if threshold := sender.early_exit(window / 2, met, self._rtt, last):
                     self._burst, self._queue = (threshold, cap, due), queue
 
     def snapshot(self) -> list[Any]:
-        return [self._burst, self._queue, self._down_window, self._up_window, *super().snapshot()]
+        return [self._burst, self._queue, self._lag, self._down_window, self._up_window, *super().snapshot()]
 
     def restore(self, state: list[Any]) -> None:
-        super().restore(state[4:])
-        self._burst, self._queue, self._down_window, self._up_window = state[:4]
+        super().restore(state[5:])
+        self._burst, self._queue, self._lag, self._down_window, self._up_window = state[:5]
 
     def close(self, fate: Fate, time: int, has_power: bool, has_price: bool) -> None:
         Flight.close(self, fate, time, has_power, has_price)
         job = self.job
         if fate == "dropped" or not self._sender.kept:
             self._connections.pop(job.client, None)
-        elif fate == "arrived" and job.size_down and job.size_up:
-            self._connections[job.client] = self._down_window, self.marks[DOWNLOAD + 1], self._up_window, time
+        elif fate == "arrived" and job.size_down and job.size_up and not self._follows:
+            loaded = self.marks[DOWNLOAD + 1]
+            self._connections[job.client] = self._down_window, loaded, self._up_window, time, inf, inf
         else:
             down = self._used(DOWNLOAD, self._down_window, job.bytes_down, time) or self._before[:2]
-            up = self._used(UPLOAD, self._up_window, job.bytes_up, time) or self._before[2:]
-            self._connections[job.client] = *down, *up
+            up = self._used(UPLOAD, self._up_window, job.bytes_up, time) or self._before[2:4]
+            self._connections[job.client] = *down, *up, self._ceiling(DOWNLOAD, time), self._ceiling(UPLOAD, time)
+
+    def _ceiling(self, stage: int, time: int) -> float:
+        if isinstance(curve := self.curves[stage], Followed) and time > self.marks[stage]:
+            return curve.ceiling(self._reached(stage + 1, time) or time)
+        return self._before[4 if stage == DOWNLOAD else 5]
 
     def _used(self, stage: int, window: float, moved: float, time: int) -> tuple[float, int] | None:
         """A direction's state after a transfer that may have been cut short; None if it moved nothing."""
         if not moved:
             return None
         return min(window, self._window(stage, self.marks[stage]) + moved), self._reached(stage + 1, time) or time
-
-
-class Ramp(Curve):
-    """The share of a lone link's `rate` that one transfer uses: bursts and waits, and then the link's own curve."""
-
-    def __init__(
-        self, sender: Sender, curve: Curve, rate: float, rtt: float, start: int, window: float, size: float
-    ) -> None:
-        self._curve, self._cap = curve, 0.0
-        self._edges = [start]
-        self._values: list[float] = []
-        self._pieces = self._walk(sender, rate, rtt, start, window, size)
-
-    def _walk(
-        self, sender: Sender, rate: float, rtt: float, time: int, window: float, left: float
-    ) -> Iterator[tuple[float, int]]:
-        """Each value and its end, up to the last burst, which goes on under `_cap`."""
-        while time < NEVER:
-            burst = sender.burst(window, left, rate * self._curve.segment(time)[0], rtt)
-            if burst.size >= left:
-                self._cap = burst.cap / rate
-                return
-            due, work = time + round(min(burst.period * NS, NEVER)), burst.size / rate * NS
-            while work > 0 and time < NEVER:
-                value, until = self._curve.segment(time)
-                value = min(value, burst.cap / rate)
-                if (done := value * (until - time)) >= work:
-                    until = time + max(1, round(work / value))
-                work, time = work - done, until
-                yield value, time
-            if due > time:
-                yield 0.0, (time := due)
-            window, left = burst.window, left - burst.size
-
-    def _in_last_burst(self, time: int) -> bool:
-        while self._edges[-1] <= time and (piece := next(self._pieces, None)):
-            self._values.append(piece[0])
-            self._edges.append(piece[1])
-        return self._edges[-1] <= time
-
-    def _unhindered(self, time: int) -> bool:
-        return self._in_last_burst(time) and self._cap >= self._curve.peak
-
-    def segment(self, time: int) -> tuple[float, int]:
-        if self._in_last_burst(time):
-            value, until = self._curve.segment(time)
-            return min(value, self._cap), until
-        index = bisect_right(self._edges, time)
-        return self._values[index - 1], self._edges[index]
-
-    def work(self, start: int, end: int) -> float:
-        turn = max(start, self._edges[-1]) if self._unhindered(end) else end
-        return super().work(start, turn) + self._curve.work(turn, end)
-
-    def reach(self, start: int, work: float) -> tuple[int, float]:
-        return self._curve.reach(start, work) if self._unhindered(start) else super().reach(start, work)

@@ -8,12 +8,12 @@ from typing import Any
 from fedsim_des.core.units import NS
 from fedsim_des.world.curves import NEVER, Curve
 from fedsim_des.world.job import Fate, Job
-from fedsim_des.world.link import BYTE, SharedLink
+from fedsim_des.world.link import BYTE, MICROBYTE, SharedLink
 from fedsim_des.world.stages import COMPUTE, DOWNLOAD, STAGES, UPLOAD
 
 
 class Flight:
-    """All that a job's process knows.
+    """All that the world knows of a job.
 
     A stage that shares no link depends on no other job, so its end is worked out ahead, by integrating over its
     curve. Nothing of that reaches the job's record before its time.
@@ -105,23 +105,32 @@ class Flight:
 
     def shares(self, stage: int) -> bool:
         """Whether a stage has bytes to move over a shared link."""
-        return self.links[stage] is not None and self.amount(stage) > 0 and self.work[stage] < math.inf
+        size = self.job.size_down if stage == DOWNLOAD else self.job.size_up
+        moves = self.amount(stage) > 0 if self.doomed or size < 1 else True
+        return moves and self.links[stage] is not None and self.work[stage] < math.inf
 
     def amount(self, stage: int) -> int:
         """What a transfer moves, in the shared link's units."""
-        return round(self._size(stage) * self._part(stage) * 10**6) * (BYTE // 10**6)
+        size = self.job.size_down if stage == DOWNLOAD else self.job.size_up
+        return round((size * self._part(stage) if self.doomed else size) * 10**6) * MICROBYTE
 
-    def offer(self, stage: int, now: int, jobs: int) -> tuple[int, float, int]:
-        """What to put on the shared link now: an amount, its most bytes a second, and until when that holds.
+    def begin(self, stage: int) -> float:
+        """The bytes a second that the client's own link allows a transfer as it begins."""
+        return self.rate(stage, self.marks[stage])[0]
 
-        `jobs` are in flight, this one included.
-        """
+    def send(self, stage: int, now: int, share: float = math.inf) -> None:
+        """Put a transfer, or its next part, on the shared link. `share` is what that has for a first part."""
+        link, (cap, until) = self.links[stage], self.rate(stage, now)
+        assert link
         self.left = self.left or self.amount(stage)
-        return self.left, *self.rate(stage, now)
+        link.send(self.job.id, self.left, cap, now, min(until, self.death))
 
-    def sent(self, stage: int, left: int, now: int) -> None:
-        """Note what remains of the offer, now that it is off the link."""
-        self.left = left + self.held_back or None
+    def sent(self, left: int, now: int) -> None:
+        """Note what remains of that part, now that it is off the link."""
+        self.left = left or None
+        if not left:
+            self.marks.append(now)
+            self.plan()
 
     def rate(self, stage: int, time: int) -> tuple[float, int]:
         """The bytes a second that the client's own link allows at `time`, and until when."""
@@ -198,7 +207,9 @@ class Flight:
         if stage + 1 < len(marks) and marks[stage + 1] <= time:
             return size * self._part(stage)
         if self.links[stage] and self.shares(stage):
-            return 0.0 if unsent is None else (self.amount(stage) - unsent) / BYTE
+            if unsent is None:  # It has yet to begin, or waits for a timeout after its last byte.
+                return size * self._part(stage) if time > marks[stage] else 0.0
+            return (self.amount(stage) - unsent) / BYTE
         curve = self._curve(stage)
         done = curve.work(marks[stage], time) if curve else time - marks[stage]
         return size * min(done / self.work[stage], 1)

@@ -8,8 +8,8 @@ only the tiers that the fair share passes.
 
 import math
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import simpy
 
@@ -20,6 +20,7 @@ RATE = 10**12
 """A rate of one byte a second."""
 BYTE = RATE * NS
 """What that rate moves in a second."""
+MICROBYTE = BYTE // 10**6
 
 
 @dataclass(slots=True)
@@ -30,12 +31,10 @@ class _Tier:
     """Added to its meter, so that the reading does not jump when the tier changes sides."""
     goals: list[tuple[int, int]] = field(default_factory=list)
     """The reading at which each transfer is done, with its id, sorted."""
+    head: tuple[int, int] | None = None
+    """The end of its first transfer, as a tick if it is capped and else as a reading of the meter; and its cap."""
     then: tuple[int, int] = (-1, 0)
     """The number of the last `remember` that it has changed sides since, and its reading then."""
-
-
-def _discard(items: list[Any], item: Any) -> None:
-    del items[bisect_left(items, item)]
 
 
 def _nearest(amount: int, rate: int) -> int:
@@ -43,16 +42,22 @@ def _nearest(amount: int, rate: int) -> int:
 
 
 class SharedLink:
-    """The server's ingress or egress, with one timer for all its transfers."""
+    """The server's ingress or egress, with one timer for all its transfers.
 
-    def __init__(self, env: simpy.Environment, capacity: float) -> None:
+    When a transfer ends or expires, `on_end` gets its id and what it has left.
+    """
+
+    def __init__(self, env: simpy.Environment, capacity: float, on_end: Callable[[int, int], None]) -> None:
         self.capacity = capacity
+        self.share = math.inf
+        """The fair share in bytes a second, as last divided; unlimited if nobody was held to it."""
         self.due = NEVER
         """The next tick at which a transfer ends or expires."""
         self.queue = 0
         """The ticks of work in the transfers that outlast this instant's ends, if they alone keep the link full."""
-        self._env = env
-        self._flows: dict[int, tuple[_Tier, int, int, simpy.Event]] = {}
+        self._env, self._on_end = env, on_end
+        self._ended: list[tuple[int, int]] = []
+        self._flows: dict[int, tuple[_Tier, int, int]] = {}
         self._expiries: list[tuple[int, int]] = []
         self._tiers: dict[int, _Tier] = {}
         # Each of these pairs is indexed by `_Tier.capped`.
@@ -67,33 +72,48 @@ class SharedLink:
         """The number, tick and meter of the last `remember`."""
         self._gone: dict[int, int] = {}
 
-    @property
-    def share(self) -> float:
-        """The fair share in bytes a second, as last divided; unlimited if nobody was held to it."""
-        return self._share / RATE or math.inf
-
-    def send(self, flow: int, amount: int, cap: float, until: int) -> simpy.Event:
-        """Move `amount` at up to `cap` bytes a second. The event gives what is left at its end, or at `until`."""
-        self._catch_up()
-        limit = round(min(cap, self.capacity) * RATE)
-        if tier := self._tiers.get(limit):
-            self._unlist(tier)
+    def send(self, flow: int, amount: int, cap: float, now: int, until: int) -> None:
+        """Move `amount` at up to `cap` bytes a second. The transfer expires at `until`."""
+        if now != self._time:
+            self._catch_up(now)
+        limit = round(cap * RATE) if cap < self.capacity else self._whole
+        if not (tier := self._tiers.get(limit)):
+            capped = self._caps[True]
+            tier = self._tiers[limit] = _Tier(limit, bool(capped) and limit < capped[-1])
+            insort(self._caps[tier.capped], limit)
+        if tier.capped:
+            goal = tier.offset + limit * now + amount
+            self._spare -= limit
         else:
-            tier = self._tiers[limit] = _Tier(limit, capped=bool(self._caps[True]) and limit < self._caps[True][-1])
-        goal, event = self._reading(tier) + amount, self._env.event()
+            goal = tier.offset + self._meter + amount
+            self._sharers += 1
         insort(tier.goals, (goal, flow))
-        insort(self._expiries, (until, flow))
-        self._list(tier)
+        if tier.goals[0][1] == flow:
+            self._new_head(tier)
+        if until < NEVER:
+            insort(self._expiries, (until, flow))
         self._demand += limit
         self._backlog += amount
-        self._flows[flow] = tier, goal, until, event
-        return event
+        self._flows[flow] = tier, goal, until
+        self._changed = True
+
+    def share_with(self, caps: list[float]) -> float:
+        """At least the fair share in bytes a second, if transfers with these caps joined; unlimited if they all fit."""
+        spare, sharers = self._spare / RATE, self._sharers + len(caps)
+        for cap in sorted(caps):
+            if cap * sharers > spare:
+                break
+            spare, sharers = spare - cap, sharers - 1
+        if not sharers:
+            return math.inf
+        even = self.capacity / (len(self._flows) + len(caps))
+        return spare / sharers if spare > even * sharers else even
 
     def left(self, flow: int) -> int | None:
         """What a transfer has yet to move; None if it is not on the link."""
         if flow not in self._flows:
             return None
-        tier, goal, _, _ = self._flows[flow]
+        tier, goal, _ = self._flows[flow]
         return goal - self._reading(tier)
 
     def remember(self) -> None:
@@ -112,9 +132,9 @@ class SharedLink:
         return tier.then[1] if tier.then[0] == number else tier.offset + (tier.cap * time if tier.capped else meter)
 
     def drop(self, flow: int) -> None:
-        """Take a transfer off the link, if it is on it. Its event never happens."""
+        """Take a transfer off the link, if it is on it. Its end is never told."""
         if flow in self._flows:
-            self._catch_up()
+            self._catch_up(int(self._env.now))
             self._remove(flow)
 
     def divide(self) -> None:
@@ -127,86 +147,98 @@ class SharedLink:
         while free and free[0] * self._sharers <= self._spare:
             self._change_sides(self._tiers[free[0]])
         self._share = self._spare // self._sharers if self._sharers else 0
+        self.share = self._share / RATE or math.inf
         self._flowing = self._whole - self._spare + self._share * self._sharers
         self._changed = False
-        due = min(self._next_end()[0], self._expiries[0][0] if self._expiries else NEVER, NEVER)
-        due = max(due, self._time + 1)
-        if due != self.due and due < NEVER:
-            self._env.timeout(due - self._time).callbacks.append(self._ring)
+        due = self._next_end()[0]
+        if self._expiries and self._expiries[0][0] < due:
+            due = self._expiries[0][0]
+        if due <= self._time:
+            due = self._time + 1
+        if due >= NEVER:
+            due = NEVER
+        elif due != self.due:
+            simpy.Timeout(self._env, due - self._time, due).callbacks.append(self._ring)
         self.due = due
 
     def _ring(self, timer: simpy.Event) -> None:
-        if self._env.now == self.due:  # A timer that a later division replaced stays in SimPy's queue.
-            self._catch_up()
+        if timer.value == self.due:  # A timer that a later division replaced stays in SimPy's queue.
+            self._catch_up(self.due)
+            ended, self._ended = self._ended, []
+            for flow, left in ended:
+                self._on_end(flow, left)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, now: int) -> None:
         """End what the old rates have finished, before anything at this instant changes them."""
-        now = int(self._env.now)
-        if now == self._time:
+        if not (passed := now - self._time):
             return
-        self._meter += self._share * (now - self._time)
-        self._backlog -= self._flowing * (now - self._time)
+        self._meter += self._share * passed
+        self._backlog -= self._flowing * passed
         self._time = now
         if now < self.due:
             return
         while (head := self._next_end())[0] <= now:
-            self._remove(self._tiers[head[1]].goals[0][1]).succeed(0)
+            self._remove(flow := self._tiers[head[1]].goals[0][1])
+            self._ended.append((flow, 0))
         while self._expiries and self._expiries[0][0] <= now:
             flow = self._expiries[0][1]
-            left = self.left(flow)
-            self._remove(flow).succeed(left)
+            self._ended.append((flow, self._remove(flow)))
         self.queue = self._backlog // self._whole if self._demand >= self._whole > 0 else 0
 
     def _next_end(self) -> tuple[int, int]:
         """The tick of the next end, and the cap of its tier."""
         free, capped = self._heads
-        shared = (self._time + _nearest(free[0][0] - self._meter, self._share), free[0][1]) if free else (NEVER, 0)
-        return min(shared, capped[0]) if capped else shared
+        if not free:
+            return capped[0] if capped else (NEVER, 0)
+        shared = self._time + _nearest(free[0][0] - self._meter, self._share), free[0][1]
+        return capped[0] if capped and capped[0] < shared else shared
 
     def _reading(self, tier: _Tier) -> int:
         now = int(self._env.now)
         return tier.offset + (tier.cap * now if tier.capped else self._meter + self._share * (now - self._time))
 
-    def _head(self, tier: _Tier) -> tuple[int, int]:
-        """When its first transfer ends: a tick if it is capped, and else a reading of the common meter."""
-        goal = tier.goals[0][0] - tier.offset
-        return _nearest(goal, tier.cap) if tier.capped else goal, tier.cap
-
-    def _list(self, tier: _Tier) -> None:
-        insort(self._caps[tier.capped], tier.cap)
-        insort(self._heads[tier.capped], self._head(tier))
-        self._count(tier, len(tier.goals))
-
-    def _unlist(self, tier: _Tier) -> None:
-        _discard(self._caps[tier.capped], tier.cap)
-        _discard(self._heads[tier.capped], self._head(tier))
-        self._count(tier, -len(tier.goals))
-
-    def _count(self, tier: _Tier, transfers: int) -> None:
-        self._changed = True
-        if tier.capped:
-            self._spare -= tier.cap * transfers
-        else:
-            self._sharers += transfers
+    def _new_head(self, tier: _Tier) -> None:
+        heads = self._heads[tier.capped]
+        if tier.head:
+            del heads[bisect_left(heads, tier.head)]
+        if tier.goals:
+            goal = tier.goals[0][0] - tier.offset
+            tier.head = _nearest(goal, tier.cap) if tier.capped else goal, tier.cap
+            insort(heads, tier.head)
 
     def _change_sides(self, tier: _Tier) -> None:
-        self._unlist(tier)
-        reading, tier.then = self._reading(tier), (self._then[0], self._reading_then(tier))
+        assert tier.head
+        caps, heads = self._caps[tier.capped], self._heads[tier.capped]
+        del caps[bisect_left(caps, tier.cap)], heads[bisect_left(heads, tier.head)]
+        tier.then, tier.head = (self._then[0], self._reading_then(tier)), None
+        side = 1 if tier.capped else -1
+        tier.offset += side * (tier.cap * self._time - self._meter)
+        self._sharers += side * len(tier.goals)
+        self._spare += side * len(tier.goals) * tier.cap
         tier.capped = not tier.capped
-        tier.offset += reading - self._reading(tier)
-        self._list(tier)
+        insort(self._caps[tier.capped], tier.cap)
+        self._new_head(tier)
 
-    def _remove(self, flow: int) -> simpy.Event:
-        tier, goal, until, event = self._flows.pop(flow)
+    def _remove(self, flow: int) -> int:
+        """Take a transfer off a link that has caught up, and give what it has left."""
+        tier, goal, until = self._flows.pop(flow)
         if self._then[0]:
             self._gone[flow] = goal - self._reading_then(tier)
-        self._demand -= tier.cap
-        self._backlog -= goal - self._reading(tier)
-        self._unlist(tier)
-        _discard(tier.goals, (goal, flow))
-        _discard(self._expiries, (until, flow))
-        if tier.goals:
-            self._list(tier)
+        if tier.capped:
+            left = goal - tier.offset - tier.cap * self._time
+            self._spare += tier.cap
         else:
-            del self._tiers[tier.cap]
-        return event
+            left = goal - tier.offset - self._meter
+            self._sharers -= 1
+        self._demand -= tier.cap
+        self._backlog -= left
+        self._changed = True
+        if until < NEVER:
+            del self._expiries[bisect_left(self._expiries, (until, flow))]
+        del tier.goals[place := bisect_left(tier.goals, (goal, flow))]
+        if not place:
+            self._new_head(tier)
+        if not tier.goals:
+            caps = self._caps[tier.capped]
+            del self._tiers[tier.cap], caps[bisect_left(caps, tier.cap)]
+        return left

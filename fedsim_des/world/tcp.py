@@ -3,10 +3,11 @@
 A sender sends one window in each round trip, and doubles it until it fills the path. From then on it has the link's
 rate. `Sender.burst` is that rule a round trip at a time, and `Sender.transfer` its closed form at a constant rate.
 On a shared link, the queue that others build makes round trips longer, and can end CUBIC's doubling early.
+Losses cost their mean time. Where the link's rate changes, the sender follows a fall soon, and a rise slowly.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -27,6 +28,22 @@ LEAST_TIMEOUT = 0.2
 """The retransmission timeout is a round trip and this."""
 QUEUE = 0.1
 """The delay in a bottleneck's full queue."""
+SMALL_WINDOW = 64 * SEGMENT
+"""The fewer segments that a full path holds below this, the likelier a loss is to be seen only by a timer."""
+SHORT_TRANSFER = 3 * SMALL_WINDOW
+"""A lone sender has repaired the overshoot of its slow start once it has sent three such paths."""
+LONG_TRIP = 2 * QUEUE
+"""Slow start sends at twice the link's rate, so on a longer round trip it overflows the queue before the path fills."""
+CUBIC_C, CUBIC_BETA = 0.4, 0.7
+"""A loss cuts the window to this share, and it grows back as C times the cube of the seconds, in segments."""
+RENO = 1.05
+"""Reno's mean window times the root of the loss. It is 1.22 in theory, and less over Linux, which pauses to recover."""
+FIRST_LOSS = 0.3
+"""The share of the mean gap between losses after which one connection in four has had its first."""
+SAWTOOTH = (1 + CUBIC_BETA) / 2
+"""The mean window between two losses, as a share of the largest."""
+PROBE_GAIN, PROBE_TRIPS, BBR_MEMORY = 1.25, 8, 10
+"""BBR tries this much more once in so many round trips, and remembers its best rate for so many."""
 PROBE_RTT, PROBE_RTT_EVERY = 0.2, 10
 """BBR falls silent for a round trip and this long, this often, to measure the path."""
 STARTUP_GAIN = 2 / math.log(2)
@@ -73,6 +90,11 @@ _CUBIC = math.inf, 2, 1.5
 _BBR = STARTUP_GAIN / 2, 2 * (1 - 1 / STARTUP_GAIN), 2
 
 
+def _regrowth(window: float) -> float:
+    """The seconds in which CUBIC regains a window after a loss."""
+    return math.cbrt((1 - CUBIC_BETA) * window / SEGMENT / CUBIC_C)
+
+
 class Burst(NamedTuple):
     """What a sender does next."""
 
@@ -89,7 +111,7 @@ class Burst(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Sender:
-    """The rules. A connection's only state is each direction's window and the time of its last use."""
+    """The rules. A connection's state is each direction's window, ceiling and time of last use."""
 
     bbr: bool
     kept: bool
@@ -102,22 +124,70 @@ class Sender:
     """A transfer leaves a window of at most this many times its size: one that is not used does not grow."""
     overshoot: float
     """And of at most this many paths, where HyStart or BBR's gain stops it."""
+    earlier: float = 0
+    """The transfers that the connection has had, in each direction."""
 
     def wait(self, size: float, rate: float, rtt: float) -> float:
-        """The time for handshakes, and the mean time to repair a loss in the last window."""
-        last = min(size, rate * rtt, self.largest(rtt)) / SEGMENT if rtt else 0
-        return rtt * (self.handshakes + 1 - (1 - self.loss) ** last)
+        """The time for handshakes, and the mean time that losses add on a link of its own."""
+        if not (rtt and 0 < rate < math.inf):
+            return rtt * self.handshakes
+        path, full = rate * rtt, rate * (rtt + QUEUE)
+        largest = self.largest(size, rtt)
+        wait = rtt * (self.handshakes + 1 - (1 - self.loss) ** (min(size, path, largest) / SEGMENT))
+        if self.loss and not self.bbr and size * self.loss > SEGMENT:
+            # The window swings about its mean, and the path cuts off the peaks, so the lesser limit is not reached.
+            less, more = sorted((path, largest))
+            wait += (size - SEGMENT / self.loss) * rtt / less * ((1 + (less / more) ** 4) ** 0.25 - 1)
+        if size < 3 * full:
+            wait += self.timeout(size, rate, rtt) * (1 - size / (3 * full))
+        if rtt > LONG_TRIP and size > 2 * path and not self.bbr and path < largest:
+            # The cut leaves a window below the path. Just past `LONG_TRIP`, HyStart often comes first.
+            chance = min(1, 4 * (rtt / LONG_TRIP - 1))
+            wait += chance * (1 - SAWTOOTH) * min((size - 2 * path) / rate, _regrowth(path))
+        return wait
+
+    def timeout(self, size: float, rate: float, rtt: float) -> float:
+        """The mean wait for a timer, after a transfer's last packets were lost from a full queue.
+
+        The queue drains meanwhile, so only the rest of the timeout is lost.
+        """
+        chance, excess = 1 - rate * (rtt + QUEUE) / SMALL_WINDOW, size / rate - QUEUE - rtt / 2
+        return chance * min(excess, rtt + LEAST_TIMEOUT - QUEUE) if chance > 0 and excess > 0 else 0.0
+
+    def memory(self, rtt: float) -> float:
+        """The time in which the sender gives up a rate that its link no longer has."""
+        return (BBR_MEMORY if self.bbr else 2) * (rtt + QUEUE)
+
+    def settled(self, rate: float, rtt: float) -> float:
+        """The most that a sender which has settled at `rate` can take at once, if its link gets faster."""
+        headroom = PROBE_GAIN if self.bbr else SAWTOOTH * (rtt + QUEUE) / rtt
+        return max(rate * headroom, rate, INITIAL_WINDOW / rtt)
+
+    def probed(self, ceiling: float, seconds: float, rtt: float) -> float:
+        """That ceiling after so many seconds without a loss. CUBIC follows its cubic, or Reno's line if higher."""
+        if self.bbr:
+            return ceiling * PROBE_GAIN ** min(seconds / rtt / PROBE_TRIPS, 1000)
+        window = ceiling * rtt
+        regrowth = _regrowth(window)
+        cubic = CUBIC_C * ((seconds - regrowth / 2) ** 3 + (regrowth / 2) ** 3)
+        return ceiling + max(cubic, 3 * (1 - CUBIC_BETA) / (1 + CUBIC_BETA) * seconds / rtt) * SEGMENT / rtt
 
     def efficiency(self, rtt: float) -> float:
         """The share of a link's rate that is left after retransmissions and ProbeRTT."""
         silent = PROBE_RTT + rtt if self.bbr and rtt else 0
         return (1 - self.loss) * PROBE_RTT_EVERY / (PROBE_RTT_EVERY + silent)
 
-    def largest(self, rtt: float) -> float:
-        """The largest window. Under random loss, CUBIC's mean window is its own or Reno's, whichever is more."""
+    def largest(self, size: float, rtt: float) -> float:
+        """The largest window in a transfer of `size`.
+
+        Under random loss, CUBIC's mean window is its own or Reno's, whichever is more. A young connection has more:
+        slow start went on until its first loss, and each later one cuts what is left of that.
+        """
         if self.bbr or not self.loss:
             return self.buffer
-        return min(self.buffer, SEGMENT * max(1.054 * (rtt / self.loss) ** 0.75, math.sqrt(1.5 / self.loss)))
+        mean = max(1.054 * (rtt / self.loss) ** 0.75, RENO / math.sqrt(self.loss))
+        losses = (self.earlier + 0.5) * size / SEGMENT * self.loss
+        return min(self.buffer, SEGMENT * (mean + max(0, FIRST_LOSS / self.loss - mean) * CUBIC_BETA**losses))
 
     def restart(self, window: float, idle: float, rtt: float) -> float:
         """The window after an idle spell: CUBIC halves it for each timeout that has passed."""
@@ -130,6 +200,8 @@ class Sender:
         # Conditionals cost a fraction of `min` and `max`, and every job comes here twice.
         grown, used, full = window + size, self.growth * size, self.overshoot * path
         grown = used if used < grown else grown
+        if self.bbr and grown < 2 * INITIAL_WINDOW:  # Its pacing never falls below that of its first window.
+            grown = 2 * INITIAL_WINDOW
         grown = window if window > grown else grown
         full = full if full > HYSTART_WINDOW else HYSTART_WINDOW
         grown = full if full < grown else grown
@@ -146,17 +218,25 @@ class Sender:
         return threshold if ends and threshold <= 2 * window else None
 
     def burst(
-        self, window: float, left: float, rate: float, rtt: float, share: float = math.inf, queue: float | None = None
+        self,
+        window: float,
+        size: float,
+        left: float,
+        rate: float,
+        rtt: float,
+        share: float = math.inf,
+        queue: float | None = None,
     ) -> Burst:
         """The next step of a transfer, whose link has `rate` now.
 
         `share` is its fair share of a crowded link. The delay in that link's `queue` is given after an early exit.
         """
-        largest = self.largest(rtt)
+        largest = self.largest(size, rtt)
         window, trip = min(window, largest), rtt + (SEGMENT / rate if rate else 0)
         path = min(rate * trip, share * (rtt + QUEUE)) or math.inf
+        paced = self.pacing * window / rtt if window > INITIAL_WINDOW else math.inf  # The first is not paced.
         if left <= window:
-            return Burst(left, self.pacing * window / rtt, 0, window, path)
+            return Burst(left, paced, 0, window, path)
         if window >= path:
             return Burst(left, largest / rtt, 0, window, path)
         if window == largest:
@@ -166,11 +246,11 @@ class Sender:
             mean = min(window * math.sqrt(growth), largest)
             windows = min(AVOIDANCE_TRIPS * mean, left - window)
             return Burst(math.ceil(windows), mean / (trip + queue), 0, window * growth, path)
-        return Burst(window, self.pacing * window / rtt, trip, 2 * window, path)
+        return Burst(window, paced, trip, 2 * window, path)
 
     def transfer(self, window: float, size: float, rate: float, rtt: float) -> tuple[float, float]:
         """The time from a transfer's first byte to its last at a constant rate, and the window that it leaves."""
-        largest, trip = self.largest(rtt) if self.loss else self.buffer, rtt + SEGMENT / rate
+        largest, trip = self.largest(size, rtt) if self.loss else self.buffer, rtt + SEGMENT / rate
         path, trips = rate * trip, 0
         after, limit = self.grown(window, size, path), path if path < largest else largest
         if window < limit and window < size:
@@ -183,16 +263,17 @@ class Sender:
             if window < path and window < size:
                 more = math.ceil(size / window) - 1
                 trips, size = trips + more, size - more * window
-        paced = self.pacing * window / rtt
+        paced = self.pacing * window / rtt if window > INITIAL_WINDOW else rate
         return trips * trip + size / (paced if paced < rate else rate), after
 
     def typical(self, size: float, rate: float, rtt: float) -> float:
         """A transfer's time beyond its latency, for a client that has had many like it but has long been idle."""
         if not rate:
             return math.inf if size else 0.0
-        wait, rate = self.wait(size, rate, rtt), rate * self.efficiency(rtt)
+        sender = replace(self, earlier=math.inf) if self.loss and self.kept and size else self
+        wait, rate = sender.wait(size, rate, rtt), rate * self.efficiency(rtt)
         if not rtt:
             return size / rate
         settled = self.grown(max(size, INITIAL_WINDOW), size, rate * rtt + SEGMENT)
         window = settled if self.kept and self.bbr else INITIAL_WINDOW
-        return wait + self.transfer(window, size, rate, rtt)[0]
+        return wait + sender.transfer(window, size, rate, rtt)[0]

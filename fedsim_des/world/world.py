@@ -1,7 +1,7 @@
 """The simulated world: jobs download, compute and upload on SimPy's clock."""
 
 from bisect import bisect_right
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.launcher import Launcher
 from fedsim_des.world.link import SharedLink
 from fedsim_des.world.presence import Presence
-from fedsim_des.world.stages import STAGES
+from fedsim_des.world.stages import DOWNLOAD, STAGES, UPLOAD
 
 Usage = tuple[float, float | None, float | None]
 
@@ -44,8 +44,9 @@ class World:
         self.busy = np.zeros(fleet.clients, bool)
         """Whether each client has a job whose end the server has yet to learn."""
         self._env = simpy.Environment()
-        egress, ingress = (SharedLink(self._env, rate) if rate else None for rate in (server.egress, server.ingress))
-        self._links = [link for link in (egress, ingress) if link]
+        rates = server.egress, server.ingress
+        egress, ingress = (SharedLink(self._env, rate, self._off_link) if rate else None for rate in rates)
+        self._links = {stage: link for stage, link in ((DOWNLOAD, egress), (UPLOAD, ingress)) if link}
         self._connections, links = Connections(), (None, egress, None, None, None, ingress)
         self._launchers = [Launcher(part, seed, payload, links, self._connections) for part in fleet.parts]
         self._firsts = [part.first for part in fleet.parts]
@@ -57,6 +58,8 @@ class World:
         self._flights: dict[int, Flight] = {}
         self._timed: set[Flight] = set()
         """The flights that wait for a timeout. That of a cancelled job stays in SimPy's queue, and does not count."""
+        self._joining: dict[int, list[Flight]] = {DOWNLOAD: [], UPLOAD: []}
+        """The flights whose transfers begin in this instant, and depend on each other through their windows."""
         self._news: list[Job] = []
         self._bytes = self._energy = self._money = 0.0
         self._server_power, self._meters = server.power, [each.idle for each in self._launchers if each.idle]
@@ -72,18 +75,18 @@ class World:
             busy[client] = True
             flight = self._flights[job.id] = self._launch(job)
             if len(flight.marks) > STAGES and flight.marks[-1] < flight.death and not flight.doomed:
-                # Nothing can happen to it on the way, and a timeout costs a third of the events of a process.
+                # Nothing can happen to it on the way, so its arrival is its only event.
                 self._timed.add(flight)
                 simpy.Timeout(self._env, flight.marks[-1] - self.now, flight).callbacks.append(self._arrive)
             else:
-                simpy.Process(self._env, self._live(flight))
+                self._go_on(flight, at_once=False)
 
     def cancel(self, job: Job) -> None:
         """End a job now and free its client. One that has died unnoticed stays `dropped`."""
         flight = self._flights[job.id]
         if job.fate is None:
             self._close(flight, "cancelled", self.now)
-            for link in self._links:
+            for link in self._links.values():
                 link.drop(job.id)
         self._timed.discard(flight)
         self._retire([job])
@@ -94,13 +97,16 @@ class World:
         With no such instant up to `until`, move the clock there. With no `until` and no job that can ever end, leave
         the clock at the last event.
         """
-        env, peek, step = self._env, self._env.peek, self._env.step
+        env, peek, step, now = self._env, self._env.peek, self._env.step, self.now
         while True:
-            now = self.now = int(env.now)
-            while peek() == now:
+            while (then := peek()) == now:
                 step()
-            for link in self._links:
+            for stage, link in self._links.items():
+                if self._joining[stage]:
+                    self._join(stage, link)
                 link.divide()
+                if link.due < then and link.due < NEVER:  # Its timer may be new.
+                    then = link.due
             if news := self._news:
                 self._news = []
                 if len(news) > 1:
@@ -108,12 +114,13 @@ class World:
                 self._retire(news)
                 return news
             if until is None:
-                if not self._timed and all(link.due == NEVER for link in self._links):
+                if not self._timed and all(link.due == NEVER for link in self._links.values()):
                     return []
             elif until <= now:
                 return []
-            elif peek() > until:
-                env.timeout(until - now)
+            elif then > until:
+                env.timeout((then := until) - now)
+            now = self.now = int(then)
             step()
 
     def online(self, clients: np.ndarray | None = None) -> np.ndarray:
@@ -134,7 +141,7 @@ class World:
     def remember(self) -> None:
         """Keep this instant for `remembered`, at a cost that does not grow with the jobs in flight."""
         self._then = _Instant(self.now, next(reversed(self._flights), -1), self._settled(), [], {})
-        for link in self._links:
+        for link in self._links.values():
             link.remember()
 
     def remembered(self) -> Usage:
@@ -191,7 +198,7 @@ class World:
             flight = self._flights[job.id] = self._launch(job)
             flight.restore(saved)
             self.busy[job.client] = True
-            simpy.Process(self._env, self._live(flight))
+            self._go_on(flight, at_once=False)
 
     def _launch(self, job: Job) -> Flight:
         return self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
@@ -203,53 +210,62 @@ class World:
             self._close(flight, "arrived", flight.marks[-1])
             self._news.append(flight.job)
 
-    def _live(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
-        """A job's process. It keeps nothing outside its flight, so it can begin at any point of a job's life."""
-        job, marks = flight.job, flight.marks
-        while job.id in self._flights:
-            known = flight.paused[0] if flight.paused else flight.waits_until or marks[-1]
-            due = min(known, flight.death) if job.end is None else job.end + self._detect_after
-            if due >= NEVER:
+    def _wake(self, timeout: simpy.Event) -> None:
+        flight: Any = timeout.value
+        if flight in self._timed:
+            self._timed.remove(flight)
+            self._go_on(flight)
+
+    def _go_on(self, flight: Flight, at_once: bool = True) -> None:
+        """Take a job to its next wait. Its flight has all that this needs, at any point of its life."""
+        job, now = flight.job, self.now
+        while True:
+            known = flight.paused[0] if flight.paused else flight.waits_until or flight.marks[-1]
+            if job.end is not None:
+                due = job.end + self._detect_after
+            else:
+                due = known if known < flight.death else flight.death
+            if due > now or not at_once:
+                if due < NEVER:
+                    self._timed.add(flight)
+                    simpy.Timeout(self._env, due - now if due > now else 0, flight).callbacks.append(self._wake)
                 return
-            if due > (now := self._env.now):
-                self._timed.add(flight)
-                yield simpy.Timeout(self._env, due - now)
-                if flight not in self._timed:
-                    return
-                self._timed.remove(flight)
             if job.fate:
                 break
-            if known == due and flight.paused:
+            if known > due:
+                self._close(flight, "dropped", due)
+            elif flight.paused:
                 flight.plan()
-            elif known == due and len(marks) <= flight.stages:
-                yield from self._transfer(flight)
-            elif known > due or flight.doomed:
+            elif (stage := len(flight.marks) - 1) < flight.stages:
+                if self._then:
+                    self._keep_unsent(flight)
+                if now < flight.death:
+                    if flight.left or not flight.windowed[stage]:
+                        flight.send(stage, now)
+                    else:
+                        self._joining[stage].append(flight)
+                    return
+                self._close(flight, "dropped", now)
+            elif flight.doomed:
                 self._close(flight, "dropped", due)
             else:
                 self._close(flight, "arrived", due)
                 break
-        else:
-            return
         self._news.append(job)
 
-    def _transfer(self, flight: Flight) -> Generator[simpy.Event, Any, None]:
-        """Move a stage's bytes over the server's link, joining it anew for each burst and each change of rate."""
-        stage, now = len(flight.marks) - 1, int(self._env.now)
-        link, flight.waits_until = flight.links[stage], 0
-        assert link
-        self._keep_unsent(flight)
-        while now < flight.death:
-            amount, cap, until = flight.offer(stage, now, len(self._flights))
-            left = yield link.send(flight.job.id, amount, cap, min(until, flight.death))
+    def _join(self, stage: int, link: SharedLink) -> None:
+        flights, self._joining[stage] = self._joining[stage], []
+        share = link.share_with([flight.begin(stage) for flight in flights])
+        for flight in flights:
+            flight.send(stage, self.now, share)
+
+    def _off_link(self, job: int, left: int) -> None:
+        """A transfer leaves the server's link at its end, after each burst, and at each change of its rate."""
+        flight = self._flights[job]
+        if self._then:
             self._keep_unsent(flight)
-            flight.sent(stage, left, now := int(self._env.now))
-            if not flight.left:
-                flight.marks.append(now)
-                flight.plan()
-                return
-            if flight.waits_until:
-                return
-        self._close(flight, "dropped", now)
+        flight.sent(left, self.now)
+        self._go_on(flight)
 
     def _close(self, flight: Flight, fate: Fate, time: int) -> None:
         flight.close(fate, time, self.fleet.has_power, self.fleet.has_price)

@@ -69,7 +69,7 @@ def test_random_loss_gives_renos_rate_on_a_short_path_and_spares_bbr():
         fleet = {"upload": "1Gbit/s", "latency": "10ms"} | tcp(loss=0.01, **options)
         return 1e10 / durations([run_one(fleet, down=0, up=1e10)]).item()
 
-    assert rate() == pytest.approx(1.22 * SEGMENT / (0.02 * 0.1), rel=0.01)
+    assert rate() == pytest.approx(1.05 * SEGMENT / (0.02 * 0.1), rel=0.01)
     assert rate(congestion="bbr") == pytest.approx(125e6, rel=0.04)
 
 
@@ -117,9 +117,47 @@ def test_an_outage_in_slow_start_stalls_it():
 
 def test_flows_that_share_the_servers_link_fill_it_sooner():
     world = world_of({"latency": "50ms"}, 4, egress="1448kB/s")
-    # Four bursts of 10 and of 20 fit in a round trip; those of 40 do not.
+    # Four bursts of 10 and of 20 fit in a round trip; those of 40 do not. Path and queue hold 50 segments of each.
     jobs = run_all(world, down=1000 * SEGMENT, up=0)
-    assert durations(jobs) == pytest.approx(0.1 + 0.202 + 4 * 0.970)
+    assert durations(jobs) == pytest.approx(0.1 + 0.208 + 4 * 0.970 + (1 - 50 / 64) * 0.2)
+
+
+def test_a_transfer_that_waits_for_a_timeout_has_moved_its_bytes():
+    world = world_of({"latency": "10ms"}, 4, egress="144.8kB/s")
+    jobs = [send(world, client, down=10 * SEGMENT, up=0) for client in range(4)]
+    run_until(world, 0.45)
+    assert world.totals()[0] == pytest.approx(40 * SEGMENT)
+    run_until(world)
+    # Path and queue hold 3 segments of each, and the timeout outlasts the queue by 120 ms.
+    assert durations(jobs) == pytest.approx(0.02 + 0.4 + (1 - 3 / 64) * 0.12)
+
+
+@pytest.mark.parametrize("server", [{}, {"egress": "1GB/s"}])
+@pytest.mark.parametrize(("congestion", "first"), [("cubic", 0.85 * 2), ("bbr", 1.25 / 1.03)])
+def test_a_sender_follows_a_rise_slowly_and_remembers_its_ceiling(congestion, first, server):
+    rising = steps((0, "1448kB/s"), (10, "14480kB/s"))
+    world = world_of(PATH | {"download": rising} | tcp(congestion=congestion), **server)
+
+    def speed(start):
+        """In multiples of the first rate."""
+        run_until(world, start)
+        moved = world.totals()[0]
+        run_until(world, start + 0.2)
+        return (world.totals()[0] - moved) / 0.2 / 1448e3
+
+    job = send(world, down=1e10)
+    assert speed(10) == pytest.approx(first)
+    world.cancel(job)
+    send(world, down=1e10)
+    assert first < speed(12) < 2 * first
+    assert speed(60) == pytest.approx(10, rel=0.03)
+
+
+def test_a_young_connection_has_yet_to_meet_its_losses():
+    world = world_of({"download": "1Gbit/s", "latency": "50ms"} | tcp(loss=0.001))
+    times = [download(world, 630).expected for _ in range(40)]
+    assert times[0] == pytest.approx(500, rel=0.2)  # Six doublings.
+    assert times[-1] == pytest.approx(100 * 630 / (1.054 * 100**0.75), rel=0.05)
 
 
 @pytest.mark.parametrize("upload", [PATH["upload"], steps((0, PATH["upload"]), (999, "1B/s"))])
@@ -142,9 +180,10 @@ def test_the_oracle_gives_the_time_of_a_client_that_is_contacted_now_and_then(op
 
 
 @pytest.mark.parametrize("options", [{}, {"congestion": "bbr", "loss": 0.01}])
-def test_bursts_on_a_crowded_link_survive_a_resume(options):
+@pytest.mark.parametrize("upload", ["2MB/s", steps((0, "2MB/s"), (1, "0.2MB/s"), period=3)])
+def test_bursts_on_a_crowded_link_survive_a_resume(options, upload):
     server = {"ingress": "4MB/s", "egress": "9MB/s"}
-    fleet = {"latency": {"kind": "uniform", "low": 0.002, "high": 0.15}, "compute": 0.2, "upload": "2MB/s"}
+    fleet = {"latency": {"kind": "uniform", "low": 0.002, "high": 0.15}, "compute": 0.2, "upload": upload}
 
     def restored(world, flying):
         state, flying = copy.deepcopy((world.snapshot(), flying))
