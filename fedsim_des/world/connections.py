@@ -219,6 +219,9 @@ class TcpFlight(Flight):
 
     def restore(self, state: list[Any]) -> None:
         super().restore(state[5:])
+        for stage in range(min(len(self.marks), self.stages)):
+            if self.windowed[stage]:
+                self._follow(stage)
         self._burst, self._queue, self._lag, self._down_window, self._up_window = state[:5]
 
     def close(self, fate: Fate, time: int, has_power: bool, has_price: bool) -> None:

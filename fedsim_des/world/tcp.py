@@ -257,7 +257,9 @@ class Sender:
             # The window doubles until it reaches the limit, or holds all that is left.
             last = (size + window) / 2
             trips = math.ceil(math.log2((last if last < limit else limit) / window))
-            size, window = size - window * (2**trips - 1), window * 2**trips
+            size += window
+            window *= 2**trips
+            size -= window
         if window >= largest:
             window = largest
             if window < path and window < size:

@@ -221,10 +221,7 @@ class World:
         job, now = flight.job, self.now
         while True:
             known = flight.paused[0] if flight.paused else flight.waits_until or flight.marks[-1]
-            if job.end is not None:
-                due = job.end + self._detect_after
-            else:
-                due = known if known < flight.death else flight.death
+            due = (known if known < flight.death else flight.death) if job.end is None else job.end + self._detect_after
             if due > now or not at_once:
                 if due < NEVER:
                     self._timed.add(flight)

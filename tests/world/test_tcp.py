@@ -156,7 +156,7 @@ def test_a_sender_follows_a_rise_slowly_and_remembers_its_ceiling(congestion, fi
 def test_a_young_connection_has_yet_to_meet_its_losses():
     world = world_of({"download": "1Gbit/s", "latency": "50ms"} | tcp(loss=0.001))
     times = [download(world, 630).expected for _ in range(40)]
-    assert times[0] == pytest.approx(500, rel=0.2)  # Six doublings.
+    assert 500 < times[0] < 700  # Without loss, five doublings would do.
     assert times[-1] == pytest.approx(100 * 630 / (1.054 * 100**0.75), rel=0.05)
 
 
