@@ -109,7 +109,7 @@ def draw(times: pd.DataFrame, path: Path) -> None:
             some = times[times["kind"].str.contains(congestion)]
             axes.loglog(some["measured"], some[clock], marker, markersize=4, alpha=0.8, label=congestion.upper())
         off = wrong[clock].abs()
-        axes.set_title(f"{TITLES[clock]}\nerror: median {off.median():.1f}%, worst {off.max():.0f}%", fontsize=10)
+        axes.set_title(f"{TITLES[clock]}\nerror: median {off.median():.1f}%, worst {off.max():.1f}%", fontsize=10)
         axes.set(xlim=span, ylim=span, xlabel="measured round (s)", aspect="equal")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter("{x:g}")

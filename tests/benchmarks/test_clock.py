@@ -44,9 +44,10 @@ def test_a_run_is_disturbed_by_lateness_alone_and_survives_its_table():
         assert replace(run, lateness=punctual | late).disturbed
 
 
-def test_round_times_are_those_of_real_tcp():
-    runs = stored("held-out")
-    assert len(runs) == sets.RANDOM["held-out"][1]
+@pytest.mark.parametrize("name", sets.RANDOM)
+def test_round_times_are_those_of_real_tcp(name):
+    runs = stored(name)
+    assert len(runs) == sets.RANDOM[name][1]
     wrong = compare.errors(compare.round_times(runs, ("tcp",)))["tcp"].abs()
     assert wrong.median() <= 5
     assert wrong.max() <= 15

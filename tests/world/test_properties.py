@@ -35,7 +35,7 @@ def test_a_world_restored_at_every_instant_goes_on_bit_for_bit(server, seed):
         return fresh, flying
 
     unbroken = keep_busy(world_of(RESTLESS, 9, seed, **server), 25)
-    assert {"arrived", "dropped"} <= {row[14] for row in unbroken if len(row) > 4}
+    assert {"arrived", "dropped"} <= {value for row in unbroken for value in row}
     assert keep_busy(world_of(RESTLESS, 9, seed, **server), 25, restored) == unbroken
 
 
