@@ -13,10 +13,8 @@ from safetensors import safe_open
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.tabular import NO_CATEGORY, NO_NUMBER
 from fedsim_des.problems.instance import InputEncoding, Moments
-from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.scaling import apply
 from fedsim_des.problems.sources.arrays import as_array
-from fedsim_des.problems.sparse import is_sparse
 
 
 class Scaler(dict[str, NDArray]):
@@ -51,9 +49,6 @@ class Scaler(dict[str, NDArray]):
         """The model's inputs for an array of raw samples, or for a `DataFrame` with the table's columns."""
         if isinstance(rows, pd.DataFrame) and self._features:
             rows = _features(rows.rename(columns=lambda name: str(name).strip()), self._features)
-        if is_sparse(rows):
-            require_memory(16 * math.prod(rows.shape), "these rows, made dense,", "Transform fewer at a time")
-            rows = rows.toarray()
         x, layout = as_array(rows), self._layout
         own = (*layout.shape[1:], layout.shape[0]) if layout.channels_last else tuple(layout.shape)
         fits = x.shape[1:] == own if layout.channels_last else math.prod(x.shape[1:]) == math.prod(own)

@@ -82,6 +82,13 @@ def test_libsvm_names_the_bad_line(refused, tmp_path, line, message):
     refused(f"line 4: .*{message}", {"kind": "libsvm", "path": tmp_path / "a"})
 
 
+def test_libsvm_with_several_labels(load, refused, tmp_path):
+    (tmp_path / "a").write_text("2,10 1:1\n 2:1\n7 1:2\n")
+    refused("line 1: .*task: multilabel", data := {"kind": "libsvm", "path": tmp_path / "a"})
+    instance = load(data | {"task": "multilabel"})
+    assert (instance.class_names, instance.train.y.tolist()) == (["2", "7", "10"], [[1, 0, 1], [0, 0, 0], [0, 1, 0]])
+
+
 def test_libsvm_too_large_to_make_dense(refused, tmp_path):
     (tmp_path / "a").write_bytes(b"0 9000000:1\n1 1:1\n" * 100_000)
     data = {"kind": "libsvm", "path": tmp_path / "a", "standardize": True}

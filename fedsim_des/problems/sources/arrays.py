@@ -2,8 +2,13 @@
 
 import codecs
 import io
+import math
+import re
 from collections import ChainMap
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 from zipfile import ZipFile
@@ -45,7 +50,7 @@ class Npz(Stored, kind="npz"):
             with ZipFile(self.path) as archive:
                 require_memory(sum(item.file_size for item in archive.infolist()), str(self.path), "Save fewer rows")
             with np.load(self.path, allow_pickle=False) as file:
-                return from_named_arrays(ChainMap(self._labels(), _sparse_inputs(file), file), str(self.path))  # type: ignore[arg-type]
+                return from_named_arrays(ChainMap(self._labels(), _sparse_inputs(file), file), str(self.path))
 
     def _labels(self) -> dict[str, NDArray]:
         if not self.labels:
@@ -84,14 +89,22 @@ def from_named_arrays(arrays: Mapping[str, Any], origin: str) -> Raw:
         raise InputError(f"{origin} has no array '{lacking[0]}'; it has {', '.join(arrays) or 'none'}{advice}")
     if near := [name for name in names if name not in ARRAYS and (name.startswith("client") or "test" in name)]:
         raise InputError(f"{origin} has an array '{names[near[0]]}'; the names that are read are {', '.join(ARRAYS)}")
-    found: list[Any] = [as_array(arrays[names[name]]) if name in names else None for name in ARRAYS]
+    found: list[Any] = [
+        (as_inputs if name.startswith("x") else as_array)(arrays[names[name]]) if name in names else None
+        for name in ARRAYS
+    ]
     return Raw(Samples(*found[:3]), Samples(*found[3:]) if "x_test" in names else None)
 
 
+def as_inputs(values: Any) -> Any:
+    return as_csr(values) if is_sparse(values) else as_array(values)
+
+
 def as_array(values: Any) -> NDArray:
-    """A list, tensor or pandas object as an array of numbers or text, with NaN for gaps. Sparse ones stay so."""
+    """A list, tensor or pandas object as an array of numbers or text, with NaN for gaps."""
     if is_sparse(values):
-        return as_csr(values)
+        require_memory(8 * math.prod(values.shape), "this sparse matrix, made dense,", "Take fewer rows or columns")
+        return values.toarray()
     if np.ma.is_masked(values):
         values = np.where(values.mask, None, values.data)
     array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
@@ -119,7 +132,8 @@ class Libsvm(Stored, kind="libsvm"):
         return list(filter(None, (self.path, self.test_path)))
 
     def read(self) -> Raw:
-        inputs, labels = zip(*map(_read_libsvm, self.paths(), ("path", "test_path")), strict=False)
+        read = partial(_read_libsvm, multilabel=self.task == "multilabel")
+        inputs, labels = zip(*map(read, self.paths(), ("path", "test_path")), strict=False)
         first = 0 if any((x.indices == 0).any() for x in inputs) else 1
         width = max(x.shape[1] for x in inputs) - first
         if self.features and self.features < width:
@@ -127,37 +141,47 @@ class Libsvm(Stored, kind="libsvm"):
         for x in inputs:
             x.indices -= first
         inputs = tuple(type(x)((x.data, x.indices, x.indptr), (x.shape[0], self.features or width)) for x in inputs)
+        if self.task == "multilabel":
+            from sklearn.preprocessing import MultiLabelBinarizer
+
+            flags = MultiLabelBinarizer(sparse_output=True).fit(list(chain(*labels)))
+            raw = Raw.of(map(Samples, inputs, (as_array(flags.transform(own)) for own in labels)))
+            return replace(raw, label_names=[f"{label:.15g}" for label in flags.classes_])
         return Raw.of(map(Samples, inputs, whole_if_possible(list(labels))))
 
 
-def _read_libsvm(path: Path, option: str) -> tuple[Any, NDArray]:
+def _read_libsvm(path: Path, option: str, multilabel: bool) -> tuple[Any, Any]:
     with reading(path, "LIBSVM text", option):
         lines = read_bytes(path).removeprefix(codecs.BOM_UTF8).splitlines()
         try:
-            return _parse_libsvm(lines)
+            return _parse_libsvm(lines, multilabel)
         except ValueError as error:
             good, bad = 0, len(lines)
             while bad - good > 1:  # The parser does not say where it stopped, so bisect for the line.
                 try:
-                    _parse_libsvm(lines[good : (middle := (good + bad) // 2)])
+                    _parse_libsvm(lines[good : (middle := (good + bad) // 2)], multilabel)
                     good = middle
                 except ValueError:
                     bad = middle
-            raise InputError(f"{path}, line {bad}: expected 'label index:value ...'; {str(error)[:200]}") from None
+            advice = ". For several labels, set 'task: multilabel'" * bool(
+                re.match(rb"\s*\d+(,\d+)+\s", lines[bad - 1])
+            )
+            cause = f"expected 'label index:value ...'; {str(error)[:200]}{advice * (not multilabel)}"
+            raise InputError(f"{path}, line {bad}: {cause}") from None
 
 
-def _parse_libsvm(lines: list[bytes]) -> tuple[Any, NDArray]:
+def _parse_libsvm(lines: list[bytes], multilabel: bool) -> tuple[Any, Any]:
     from sklearn.datasets import load_svmlight_file
 
     too_wide = f"an index is above {MOST_FEATURES:,}. Renumber or hash the features"
     try:
-        x, y = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True)
+        x, y = load_svmlight_file(io.BytesIO(b"\n".join(lines)), zero_based=True, multilabel=multilabel)
     except OverflowError:
         raise ValueError(too_wide) from None
     if x.shape[1] > MOST_FEATURES + 1:
         raise ValueError(too_wide)
     if len(bad := x.indices[~np.isfinite(x.data)]):
         raise ValueError(f"feature {bad[0]} is not a finite number")
-    if not np.isfinite(y).all():
+    if not np.isfinite(list(chain(*y)) if multilabel else y).all():
         raise ValueError("the label is not a finite number")
     return x, y

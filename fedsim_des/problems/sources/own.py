@@ -16,7 +16,7 @@ from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
 from fedsim_des.core.usercode import check_keywords, locate, reference_to, seeded_globals
 from fedsim_des.problems.dataset import Raw, Samples, joined
-from fedsim_des.problems.sources.arrays import as_array, from_named_arrays
+from fedsim_des.problems.sources.arrays import as_array, as_inputs, from_named_arrays
 from fedsim_des.problems.sources.base import DataSource, Stored
 
 _FORMS = (
@@ -153,7 +153,7 @@ def _rows(data: Any, owner: str) -> Samples:
         data = _stacked(data, owner)
     if len(data) != 2:
         raise InputError(f"{owner} has {len(data)} parts, not x and y. Expected {_FORMS}")
-    x, y = map(as_array, data)
+    x, y = as_inputs(data[0]), as_array(data[1])
     if not x.ndim or not y.ndim or x.shape[0] != len(y):
         raise InputError(f"{owner} needs one y for each row of x, but their shapes are {x.shape} and {y.shape}")
     return Samples(x, y)
