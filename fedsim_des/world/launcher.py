@@ -82,7 +82,7 @@ class Launcher:
         delays, slowdown = self._delays.of(index, job.number), 1.0
         if (slow := self._stragglers) and uniform(fold(self._straggler_key, job.client), job.number) < slow.probability:
             slowdown = slow.slowdown
-        delays[_OVERHEAD] += job.handling
+        delays[_OVERHEAD] = job.handling if job.protocol else delays[_OVERHEAD] + job.handling
         work = self._work(
             delays, job.steps, job.samples, job.forward, job.size_down, job.size_up, self._payload, slowdown
         )
@@ -110,7 +110,7 @@ class Launcher:
         assert self._dropout
         if mean := self._dropout.mean_time_to_failure:
             flight.death = flight.job.start + round(min(-mean * NS * math.log(uniform(key, 0)), NEVER))
-        elif uniform(key, 0) < self._dropout.probability:
+        elif not flight.job.protocol and uniform(key, 0) < self._dropout.probability:
             start, nominal = flight.job.start, [0.0] * STAGES
             for stage in range(STAGES):
                 nominal[stage] = min(flight.nominal(stage, start, start + round(sum(nominal))), NEVER)
