@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from scipy.stats import binomtest
 
 from fedsim_des.calibration.deployment import Deployment
 from fedsim_des.calibration.network import LINKS, SHARED, SIZES
+
+_UNEVEN = 1.25
+"""Real flows on one link stray from their fair times by up to about this factor."""
 
 
 def open_questions(deployment: Deployment) -> list[str]:
@@ -33,6 +37,14 @@ def _compute(deployment: Deployment) -> Iterator[str]:
             f"{_some(deployment, ~compute.parted)}, whose jobs all did about the same work. It {taken}, so times for "
             f"other numbers of {compute.unit} may be wrong. Give --overhead, or log a round with another number."
         )
+    if compute.stragglers:
+        jobs = round(len(compute.misses) / (1 - compute.stragglers["probability"]))
+        low, high = binomtest(slow := jobs - len(compute.misses), jobs).proportion_ci()
+        if high > 1.5 * low:
+            yield (
+                f"Cannot determine the stragglers' chance, beyond {low:.2%} to {high:.2%} (95% confidence, from {slow} "
+                f"of {jobs} jobs). A round waits for its slowest job, so try both ends, or log more rounds."
+            )
     if compute.warm_up > 1:
         yield f"First jobs computed for {compute.warm_up:.2f} times as long as later ones, and were left out."
 
@@ -55,14 +67,32 @@ def _links(deployment: Deployment) -> Iterator[str]:
         if (hidden := (felt[direction] < 0.03) & (transfers.by_client(transfers.known)[direction] > 0)).any():
             yield (
                 f"Cannot determine the {link} rate of {_some(deployment, hidden)}: the latency or the server's link "
-                "set the times. Log a larger payload, or fewer clients at once."
+                "set the times, so other payloads and smaller cohorts may be slower than predicted. Log a larger "
+                "payload, or fewer clients at once."
             )
         if key not in network.shared and not transfers.summed and (peak := transfers.peak(direction)):
             unseen[f"--{key}"] = f"{key} is at least {peak * 8e-6:.3g} Mbit/s"
+            yield from _congested(deployment, direction, peak)
     if unseen:
         yield (
             f"Cannot determine the server's links, beyond that {' and '.join(unseen.values())}. If they held these "
             f"transfers back, other cohorts will be wrong: give {' or '.join(unseen)}, or log other cohorts too."
+        )
+
+
+def _congested(deployment: Deployment, direction: int, peak: float) -> Iterator[str]:
+    """Slow links, and fast ones behind a full server link, give the same times. Say how far apart the two are."""
+    transfers, network = deployment.transfers, deployment.network
+    pace = network.pace.copy()
+    pace[direction] = 1 / peak
+    times = transfers.times(replace(network, pace=pace, shared=network.shared | {SHARED[direction]: peak}))
+    logged, shared = (transfers.by_client(transfers.typical * each)[direction] for each in (transfers.seen, times))
+    held = (logged > 0) & (logged < _UNEVEN * shared)
+    if held.sum() >= 2 and (faster := np.median(network.pace[direction, held]) * peak) > _UNEVEN:
+        yield (
+            f"The {LINKS[direction]}s of {_some(deployment, held)} took no longer than a full {SHARED[direction]} of "
+            f"{peak * 8e-6:.3g} Mbit/s would explain. If that held them back, their own links may be {faster:.1f} times "
+            "as fast as fitted, and the fit is right only for the logged cohort."
         )
 
 

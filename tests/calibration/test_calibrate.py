@@ -160,6 +160,19 @@ def test_a_shared_link_shows_in_overlapping_transfers(simulate):
     assert predicts(simulate, truth, fitted, payload="5MB", cohort=1)
 
 
+def test_one_cohort_on_a_full_link_is_said_to_hold_for_that_cohort_alone(simulate):
+    alike = {"fleet": {"compute": "1s", "download": "100Mbit/s"}, "server": {"egress": "12Mbit/s"}}
+    fitted = fd.calibrate(as_log(simulate(alike, "3MB")))
+    assert says(fitted, "full egress of 12 Mbit/s would explain")
+    assert says(fitted, "3.0 times as fast")
+    assert not says(fd.calibrate(by_hand().assign(download_s=[1, 5] * 8).drop(columns="total_s")), "full egress")
+
+
+def test_a_few_stragglers_give_a_range_for_their_chance():
+    log = pd.DataFrame({"client": 0, "round": range(100), "compute_s": [1] * 50 + [5] * 2 + [1] * 48})
+    assert says(fd.calibrate(log), "0.24% to 7.04%")  # Clopper and Pearson's interval for 2 of 100.
+
+
 def test_an_asynchronous_log_has_its_starts_restored(simulate):
     results = simulate({"fleet": FLEET}, algorithm="fedbuff", sampler=None, cohort=None, concurrency=3, buffer=2)
     jobs = results.jobs.query("outcome == 'used'")
