@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from io import BytesIO
 from textwrap import fill
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -33,7 +33,7 @@ class Canvas:
 
     def __init__(self, ax: Axes | None, height: float = 3) -> None:
         self.figure = OwnFigure((WIDTH, height), layout="constrained") if ax is None else None
-        self.axes: Any = self.figure.subplots() if self.figure else ax
+        self.axes = cast(Axes, self.figure.subplots() if self.figure else ax)
         self.axes.spines[["top", "right"]].set_visible(False)
         self.axes.grid(color="#e8eaed", linewidth=0.7)
         self.axes.set_axisbelow(True)

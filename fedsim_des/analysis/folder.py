@@ -122,7 +122,10 @@ class Folder:
     @property
     def metric_names(self) -> list[str]:
         """The metrics that were evaluated."""
-        return [name for name in self.metrics if name not in {*self.keys, "seed", *COLUMNS["metrics"]}]
+        names = [name for name in self.metrics if name not in {*self.keys, "seed", *COLUMNS["metrics"]}]
+        # A method that reports its own metrics may leave one out altogether; so may runs that all failed at once.
+        failed = self.runs["status"].isin(FAILED).all()
+        return [name for name in names if failed or self.metrics[name].notna().any()]
 
     @property
     def unfinished(self) -> str | None:

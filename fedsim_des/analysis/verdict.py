@@ -174,7 +174,7 @@ def _by_metric(comparison: Comparison) -> list[str]:
     else:
         level = [row["method"] for row in (best, *others) if row[f"final_{metric}"] == value]
         lines = [f"{listed(level)} end{'s' * (len(level) == 1)} with the best {metric}, a median of {value:.4g}."]
-        if len(level) == 1 and others:
+        if len(level) == 1 and others and isfinite(others[0][f"final_{metric}"]):
             lines += _final_lead(comparison, metric, best["method"], others[0]["method"])
     if not comparison.target:
         return [*lines, "Set a target to compare the time and cost of reaching it."]

@@ -55,10 +55,10 @@ def adopt(folder: FolderWriter, sources: Sequence[Path]) -> None:
             for source, manifest in manifests.items()
             if (same_budget := _same_budget(manifest, folder, group)) is not None
         ]
-        if source := _adopt_finished(own, earlier):
-            folder.add_notes([note for note in manifests[source]["notes"] if not note.startswith("tuning ")])
+        if origin := _adopt_finished(own, earlier):
+            folder.add_notes([note for note in manifests[origin]["notes"] if not note.startswith("tuning ")])
             name = folder.plan.cases[group.case].name
-            folder.add_backends(name, manifests[source].get("computed_by", {}).get(name, []))
+            folder.add_backends(name, manifests[origin].get("computed_by", {}).get(name, []))
         else:
             _adopt_checkpoint(own, [files for files, _ in earlier])
 
