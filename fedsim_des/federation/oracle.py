@@ -47,8 +47,7 @@ class Oracle:
 
     async def train_loss(self) -> float:
         """That of the server's model, on all clients' rows."""
-        if self._simulation.mechanism:
-            raise InputError(SEALED)
+        self._refuse_under_privacy()
         instance, model = self._simulation.instance, self._simulation.model
         assert instance is not None
         (metrics,) = await Score([(instance, model.x, model.buffers)], ("train_loss",))
@@ -56,6 +55,11 @@ class Oracle:
 
     def rehearsal(self, purpose: str) -> Simulation:
         """A run on the same fleet from the present model, with draws of its own, no budget and no tables."""
+        self._refuse_under_privacy()
         real = self._simulation
         setting, seed = replace(real.setting, stop=Stop.model_construct()), stream(real.seed, purpose).integers(2**62)
         return Simulation(setting, real.seams, real.fleet, real.instance, real.model, int(seed), Rows())
+
+    def _refuse_under_privacy(self) -> None:
+        if self._simulation.mechanism:
+            raise InputError(SEALED)
