@@ -68,8 +68,8 @@ def _relabelled(data: Instance, fleet: Fleet) -> Instance:
         if wrong.shape != (shape := (len(rows), *labels.shape[1:])):
             raise InputError(f"{type(attack).__name__}.relabel gave the shape {wrong.shape}, not {shape}", ("fleet",))
         changed = wrong[wrong != labels[rows]]
-        if data.task == "classification" and not np.isin(changed, np.arange(data.outputs)).all():
-            raise InputError(f"{type(attack).__name__}.relabel must give classes 0 to {data.outputs - 1}", ("fleet",))
+        if data.task == "classification" and not np.isin(changed, np.arange(data.classes)).all():
+            raise InputError(f"{type(attack).__name__}.relabel must give classes 0 to {data.classes - 1}", ("fleet",))
         labels[rows] = wrong
     return replace(data, train=replace(data.train, y=labels))
 

@@ -97,6 +97,11 @@ class Instance:
         return self.train.x.shape[1:]
 
     @property
+    def classes(self) -> int:
+        """How many values one label can take."""
+        return 2 if self.multilabel else self.outputs
+
+    @property
     def is_sequential(self) -> bool:
         """Whether the inputs are tokens, or the labels sequences."""
         tagged = self.task == "classification" and self.train.y.ndim > 1 and not self.multilabel

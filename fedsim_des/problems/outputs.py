@@ -103,8 +103,7 @@ def check_outputs(outputs: Any, targets: "Tensor", instance: Instance) -> None:
         form = ", ".join(["samples", *map(str, wanted[1:]), "classes"])
         raise ValueError(f"{shapes}, and the default loss needs one score for each class of each label: ({form})")
     scores = by_position(outputs, targets).detach()
-    classes = 2 if instance.multilabel else instance.outputs
-    if scores.shape[1] < classes and (scores.shape[1], classes) != (1, 2):
+    if scores.shape[1] < instance.classes and (scores.shape[1], instance.classes) != (1, 2):
         raise ValueError(f"{shapes}, and the data needs {instance.outputs} outputs")
     sums_to_one = scores.shape[1] > 1 and scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-5
     last = "softmax" if sums_to_one else ends_in(outputs)

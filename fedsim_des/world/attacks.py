@@ -63,7 +63,7 @@ class LabelFlip(Attack, kind="label_flip"):
         if data.task == "regression":
             targets = data.train.y[data.train.rows]
             return targets.min(0) + targets.max(0) - labels
-        classes = np.flatnonzero(is_real(np.arange(data.outputs), data.ignored))
+        classes = np.flatnonzero(is_real(np.arange(data.classes), data.ignored))
         real, flipped = is_real(labels, data.ignored), labels.copy()
         flipped[real] = classes[::-1][np.searchsorted(classes, labels[real])]
         return flipped

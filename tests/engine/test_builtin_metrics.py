@@ -12,6 +12,7 @@ from fedsim_des.core.work import Descend
 from fedsim_des.engine.engine import Engine
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.problem import Problem
+from fedsim_des.world.attacks import LabelFlip
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 4))
@@ -62,6 +63,11 @@ def test_several_labels_train_as_by_autograd_and_are_dealt_by_the_rarest():
     engines = [Engine(problem, instance, reference=reference) for reference in (False, True)]
     tasks = [Task(instance, 0, client, 0, Descend(engines[0].initial(0)[0], 4, 0.5, 8)) for client in (0, 1)]
     np.testing.assert_allclose(*([result.x for result in engine.run(tasks)] for engine in engines), atol=1e-6)
+
+
+def test_an_attacker_flips_each_of_several_labels():
+    instance = Problem(data=(X, LABELS)).instance(2, 0)
+    assert (LabelFlip().relabel(instance.train.y, instance, RNG) == ~LABELS).all()
 
 
 def test_what_does_not_fit_is_refused():
