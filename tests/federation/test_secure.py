@@ -47,6 +47,13 @@ def test_a_round_recovers_from_a_dropout(timeline):
     assert results.runs["time"][0] == 58 + 16
 
 
+def test_only_the_training_job_starts_up_and_may_drop_out_by_chance(timeline):
+    fleet = {"count": 20, "compute": 1, "overhead": 10, "dropout": {"probability": 0.2}}
+    results = timeline(fleet, {"rounds": 5}, {"secure_aggregation": FREE})
+    assert results.runs["time"][0] == pytest.approx(5 * 11)
+    assert set(results.jobs.query("outcome == 'dropped'")["steps"]) == {1}
+
+
 def test_below_the_threshold_the_round_is_lost(timeline, simulate):
     results = by_hand(timeline, threshold=3)
     assert results.runs["time"][0] == 54
