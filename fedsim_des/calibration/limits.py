@@ -67,7 +67,7 @@ def _links(deployment: Deployment) -> Iterator[str]:
         if (hidden := (felt[direction] < 0.03) & (transfers.by_client(transfers.known)[direction] > 0)).any():
             yield (
                 f"Cannot determine the {link} rate of {_some(deployment, hidden)}: the latency or the server's link "
-                "set the times, so other payloads and smaller cohorts may be slower than predicted. Log a larger "
+                "set the times, so other payloads and smaller cohorts may be wrong. Log a larger "
                 "payload, or fewer clients at once."
             )
         if key not in network.shared and not transfers.summed and (peak := transfers.peak(direction)):

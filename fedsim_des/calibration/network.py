@@ -51,7 +51,7 @@ class Transfers:
         self.typical = np.where((self.by_client(later * self.sizes) > 0)[:, self.client], later, self.known)
         self._sent = jobs["start_s"].to_numpy() + [[0], [1]] * (jobs["total_s"] - jobs["upload_s"]).fillna(0).to_numpy()
         paces = self.seen / np.where(self.sizes > 0, self.as_logged(self.sizes), np.nan)
-        self._quickest = pd.DataFrame(paces.T).groupby(self.client).min().reindex(range(clients)).to_numpy().T
+        self.quickest = pd.DataFrame(paces.T).groupby(self.client).min().reindex(range(clients)).to_numpy().T
         self._run = jobs["run"].to_numpy()
         # The log's own compute times keep the uploads, and the idle spells, where they were.
         rest = jobs["total_s"] - jobs[["download_s", "upload_s"]].sum(axis=1)
@@ -88,7 +88,7 @@ class Transfers:
         plain = wanted / size
         pace = np.maximum((wanted - self.by_client(self.typical) * network.latency) / size, plain / 8)
         # On a shared link, one client's loss is another's gain, so a start that is too slow would stay so.
-        pace = np.where([[key in network.shared] for key in SHARED], np.fmin(pace, self._quickest), pace)
+        pace = np.where([[key in network.shared] for key in SHARED], np.fmin(pace, self.quickest), pace)
         slope, before = size, None
         for _ in range(replays):
             pace = (
@@ -229,16 +229,21 @@ def _with_shared(transfers: Transfers, network: Network, directions: list[int]) 
 
 
 def unhindered(transfers: Transfers, network: Network, errors: np.ndarray) -> Network:
-    """A client that only the server's link ever held back is given that link's rate, and not its share of it."""
+    """A client that only the server's link ever held back has a rate between its share and that link's whole.
+
+    It is given their geometric mean, which is out by the least factor at worst.
+    """
     for direction, key in enumerate(SHARED):
         if key not in network.shared or not transfers.measured[direction] or not transfers.sized[direction]:
             continue
         error, counts = errors[direction].sum(), transfers.by_client(transfers.known)[direction]
         # Real flows share unevenly, so a client may lag by about as much as the transfers stray from the fit.
         lag = np.clip(1.5 * np.sqrt(error / counts.sum()), _MISFIT, 0.15)
+        whole = 1 / network.shared[key]
+        middle = np.sqrt(whole * np.fmax(whole, transfers.quickest[direction]))
         for clients in np.array_split(np.argsort(network.pace[direction]), min(16, len(counts))):
             pace = network.pace.copy()
-            pace[direction, clients] = 1 / network.shared[key]
+            pace[direction, clients] = middle[clients]
             freed = transfers.errors(replace(network, pace=pace))[direction].sum()
             if freed <= error + counts[clients].sum() * lag**2:
                 network, error = replace(network, pace=pace), freed

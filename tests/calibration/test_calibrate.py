@@ -157,7 +157,9 @@ def test_a_shared_link_shows_in_overlapping_transfers(simulate):
     truth = {"fleet": FLEET | {"download": "100Mbit/s"}, "server": {"egress": "12Mbit/s"}}
     fitted = fd.calibrate(*(as_log(simulate(truth, "2MB", rounds=3, cohort=cohort)) for cohort in (3, 2)))
     assert list(fitted.keys["server"]) == ["egress"]
-    assert predicts(simulate, truth, fitted, payload="5MB", cohort=1)
+    assert predicts(simulate, truth, fitted, payload="5MB", cohort=2)
+    # The log shows only that a client has at least half of the 12 Mbit/s.
+    assert values(fitted, "download") == pytest.approx([(6 * 12) ** 0.5 * 1e6 / 8] * 3, rel=0.02)
 
 
 def test_one_cohort_on_a_full_link_is_said_to_hold_for_that_cohort_alone(simulate):
