@@ -91,8 +91,8 @@ def _congested(deployment: Deployment, direction: int, peak: float) -> Iterator[
     if held.sum() >= 2 and (faster := np.median(network.pace[direction, held]) * peak) > _UNEVEN:
         yield (
             f"The {LINKS[direction]}s of {_some(deployment, held)} took no longer than a full {SHARED[direction]} of "
-            f"{peak * 8e-6:.3g} Mbit/s would explain. If that held them back, their own links may be {faster:.1f} times "
-            "as fast as fitted, and the fit is right only for the logged cohort."
+            f"{peak * 8e-6:.3g} Mbit/s would explain. If that held them back, their own links may be {faster:.1f} "
+            "times as fast as fitted, and the fit is right only for the logged cohort."
         )
 
 

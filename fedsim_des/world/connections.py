@@ -58,20 +58,25 @@ class TcpFlight(Flight):
         self.job, self.work, self.links, self.curves, self.marks = job, work, links, curves, [job.start]
         if sender.loss and sender.kept:
             sender = replace(sender, earlier=job.number)
-        self._sender, self._connections, self._rtt = sender, connections, 2 * work[0] / NS
+        self._sender, self._connections = sender, connections
+        self._rtt = rtt = 2 * work[0] / NS
         self._before = before = connections.get(job.client, _UNUSED)
         self._down_window, self._up_window = before[0], before[2]
         self.windowed = rates
         # Most jobs have nothing to add here, and every job comes here.
         short = job.size_down < SHORT_TRANSFER or job.size_up < SHORT_TRANSFER
-        if short or self._rtt > LONG_TRIP or sender.loss or sender.handshakes or sender.bbr:
-            efficiency = sender.efficiency(self._rtt)
+        if short or rtt > LONG_TRIP or sender.loss or sender.handshakes:
             for stage, size in ((DOWNLOAD, job.size_down), (UPLOAD, job.size_up)):
+                if rate := rates[stage]:
+                    rate = self._path_rate(stage, job.start)[0] if curves[stage] or links[stage] else rate
+                    work[stage - 1] += sender.wait(size, rate, rtt) * NS
+        if sender.loss or sender.bbr:
+            efficiency = sender.efficiency(rtt)
+            for stage in (DOWNLOAD, UPLOAD):
                 if rates[stage]:
-                    work[stage - 1] += sender.wait(size, self._path_rate(stage, job.start)[0], self._rtt) * NS
                     work[stage] /= efficiency
                     rates[stage] *= efficiency
-        if not self._rtt:
+        if not rtt:
             self.windowed = Flight.windowed
 
     def _plan_steady(self) -> None:

@@ -8,6 +8,7 @@ Losses cost their mean time. Where the link's rate changes, the sender follows a
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -85,6 +86,8 @@ class Tcp(Transport, kind="tcp"):
         return Sender(bbr, kept, 0 if kept else 1 + self.tls, float(self.window), self.loss, *(_BBR if bbr else _CUBIC))
 
 
+_remembered = lru_cache(4096)
+"""A client's jobs, and like clients', mostly ask the same again."""
 _CUBIC = math.inf, 2, 1.5
 # BBR's window is twice the rate that it measures, and a short transfer is measured over its pacing and a round trip.
 _BBR = STARTUP_GAIN / 2, 2 * (1 - 1 / STARTUP_GAIN), 2
@@ -109,7 +112,7 @@ class Burst(NamedTuple):
     """The window that fills the path."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Sender:
     """The rules. A connection's state is each direction's window, ceiling and time of last use."""
 
@@ -127,9 +130,10 @@ class Sender:
     earlier: float = 0
     """The transfers that the connection has had, in each direction."""
 
+    @_remembered
     def wait(self, size: float, rate: float, rtt: float) -> float:
         """The time for handshakes, and the mean time that losses add on a link of its own."""
-        if not (rtt and 0 < rate < math.inf):
+        if not (rtt and rate and (self.loss or size > rate * QUEUE)):
             return rtt * self.handshakes
         path, full = rate * rtt, rate * (rtt + QUEUE)
         largest = self.largest(size, rtt)
@@ -248,6 +252,7 @@ class Sender:
             return Burst(math.ceil(windows), mean / (trip + queue), 0, window * growth, path)
         return Burst(window, paced, trip, 2 * window, path)
 
+    @_remembered
     def transfer(self, window: float, size: float, rate: float, rtt: float) -> tuple[float, float]:
         """The time from a transfer's first byte to its last at a constant rate, and the window that it leaves."""
         largest, trip = self.largest(size, rtt) if self.loss else self.buffer, rtt + SEGMENT / rate
