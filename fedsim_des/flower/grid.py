@@ -5,7 +5,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable
-from copy import copy
 from dataclasses import dataclass
 from itertools import count
 
@@ -20,7 +19,7 @@ from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Result
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply, RunEnded, Selection
-from fedsim_des.flower.messages import copied
+from fedsim_des.flower.messages import delivered
 from fedsim_des.flower.nodes import FIRST_NODE, RUN_ID, Done, Nodes
 from fedsim_des.flower.rounds import Rounds
 
@@ -152,7 +151,7 @@ class SimulatedGrid(Grid):
 
     def _posted(self, message: Message) -> Sent:
         id = vars(message.metadata)["_message_id"] = f"{next(self._numbers):064x}"
-        return Sent(id, Message(metadata=copy(message.metadata), content=copied(message.content)))
+        return Sent(id, delivered(message))
 
     def before(self, time: float) -> bool:
         return time == math.inf or self.fed.now < ticks(time) / NS

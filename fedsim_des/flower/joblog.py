@@ -97,7 +97,7 @@ class _LoggedGrid:
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         replies = list(self._grid.pull_messages(message_ids))
         for reply in replies:
-            marks = reply.content.pop(_MARK, {}) if reply.has_content() else None
+            marks = reply.content.pop(_MARK, ConfigRecord()) if reply.has_content() else None
             self._enter(reply.metadata.reply_to_message_id, marks)
         return replies
 

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app.message.message import make_message
 
 EXAMPLES, STEPS = "num_examples", "num_steps"
 
@@ -22,8 +24,9 @@ def category(message: Message) -> str:
 
 
 def size(message: Message) -> int:
-    """The bytes of its serialised records, as Flower counts them."""
-    return sum(record.count_bytes() for record in message.content.values()) if message.has_content() else 0
+    """The bytes of the keys and the serialised values of its records."""
+    records = message.content.values() if message.has_content() else ()
+    return sum(len(key) + _bytes(value) for record in records for key, value in record.items())
 
 
 def arrays(content: RecordDict) -> dict[str, Array]:
@@ -39,6 +42,16 @@ def copied(content: RecordDict) -> RecordDict:
         # Going through the record would check each value again, which takes most of the time.
         vars(records[name])["_data"] = {key: _copy(value) for key, value in record.items()}
     return RecordDict(records)
+
+
+def delivered(message: Message) -> Message:
+    """A copy that its sender can no longer change."""
+    metadata = copy(message.metadata)
+    return (
+        make_message(metadata, copied(message.content))
+        if message.has_content()
+        else make_message(metadata, error=message.error)
+    )
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:
@@ -90,6 +103,15 @@ def effort(kind: str, config: Mapping[str, float], metrics: Mapping[str, float])
     if steps is None and kind != "train":
         steps = 1
     return Effort(*(None if count is None else max(0, round(count)) for count in (steps, samples)))
+
+
+def _bytes(value: Any) -> int:
+    """As Flower's `count_bytes`, which fails on an empty list."""
+    if isinstance(value, Array):
+        return len(value.data)
+    if isinstance(value, list):
+        return sum(map(_bytes, value))
+    return len(value) if isinstance(value, str | bytes) else 1 if isinstance(value, bool) else 8
 
 
 def _copy(value: Any) -> Any:

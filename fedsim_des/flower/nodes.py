@@ -2,7 +2,6 @@
 
 import traceback
 from collections import Counter
-from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -49,9 +48,12 @@ class Nodes:
         place = {"partition-id": client, "num-partitions": self.fed.clients}
         state = messages.copied(self.states.get(client) or RecordDict())
         context = Context(RUN_ID, FIRST_NODE + client, dict(place), state, dict(self.config))
+        has_model = bool(messages.arrays(message.content))
         reply = self._call(client, message, context)
-        effort = messages.effort(kind, config, messages.reported(reply)) if reply.has_content() else None
-        steps, samples = self._timed(client, kind, effort) if effort else (0, 0)
+        metrics, steps, samples = messages.reported(reply), 0, 0
+        # Without either, it is a step of a protocol, such as secure aggregation's exchange of keys.
+        if reply.has_content() and (has_model or metrics):
+            steps, samples = self._timed(client, kind, messages.effort(kind, config, metrics))
         return Done(reply, Declared(steps, samples, down, messages.size(reply), kind != "train"), context.state)
 
     def check(self) -> None:
@@ -67,12 +69,9 @@ class Nodes:
         try:
             # The server's generators and its `no_grad` are not the client's.
             with seeded_globals(self.fed.seed, "flower job", client, self._jobs[client]), torch.enable_grad():
-                reply = self.app(message, context)
-            content = messages.copied(reply.content) if reply.has_content() else None
+                reply = messages.delivered(self.app(message, context))
             self._successes[kind] += 1
-            return Message(
-                metadata=copy(reply.metadata), content=content, error=None if content is not None else reply.error
-            )
+            return reply
         except Exception as error:
             self._failed[kind] = traceback.format_exc()
             self.failures.append(cause := f"{type(error).__name__}: {error}")

@@ -146,3 +146,18 @@ def test_an_app_that_keeps_sending_to_an_offline_node_gets_there(serve):
         fleet={"compute": 2, "availability": LATE},
     )
     assert results.runs["time"][0] == pytest.approx(12.5, abs=0.1)
+
+
+def test_secure_aggregation_takes_four_exchanges_and_trains_in_one(simulate, toy):
+    server = """
+from flwr.client.mod import secaggplus_mod
+from flwr.server.workflow import SecAggPlusWorkflow
+
+client = ClientApp(lambda context: Adding().to_client(), mods=[secaggplus_mod])
+workflow = DefaultWorkflow(SecAggPlusWorkflow(3, 2, max_weight=1))
+server.main()(lambda grid, context: workflow(grid, LegacyContext(context, ServerConfig(2), chosen)))
+"""
+    fleet = {"compute": "2s/sample", "latency": 0.125}
+    results = simulate({"clients": 3, "fleet": fleet, "methods": {"app": toy(LEGACY + server)}})
+    assert results.metrics["time"].tolist() == [0, 3, 6]
+    assert results.model("app")["0"].item() == pytest.approx(2, abs=1e-4)
