@@ -109,6 +109,8 @@ def predictions(tables: Path = MEASUREMENTS) -> dict[str, tuple[float, float]]:
 
 
 def compare(tables: Path) -> int:
+    if not (tables / LOG).exists():
+        sys.exit(f"{tables} has no run to calibrate on: `measure` makes it")
     print(f"{'run':<14}{'measured':>10}{'predicted':>11}{'error':>8}")
     for name, (measured, predicted) in predictions(tables).items():
         print(f"{name:<14}{measured:>8.2f} s{predicted:>9.2f} s{predicted / measured - 1:>+8.1%}")
