@@ -198,7 +198,6 @@ def test_an_own_algorithm_is_private_or_is_refused(simulate):
         *(({"sampler": name, "cohort": 2}, name) for name in ("oort", "power_of_choice", "adaptive", "tiered")),
         ({"combine": "median"}, "median"),
         ({"cohort": 2, "aggregation": "unbiased"}, "1 / cohort"),
-        ({"tune": {"lr": [0.1, 1]}}, "tuning"),
         ({"privacy": {"noise": 1, "epsilon": 1}}, "not both"),
         ({"privacy": None}, "would not end"),
     ],
@@ -206,6 +205,14 @@ def test_an_own_algorithm_is_private_or_is_refused(simulate):
 def test_what_would_leak_is_refused_by_name(simulate, method, named):
     with pytest.raises(fd.InputError, match=named):
         train(simulate, {"privacy": {}} | method, stop={"epsilon": 5})
+
+
+def test_the_clip_can_be_tuned_and_the_results_say_what_epsilon_leaves_out(simulate):
+    method = {"privacy": {"noise": 0.1}, "tune": {"privacy.clip": [1e-6, 1]}}
+    scenario = {"clients": 5, "problem": {"data": "digits"}, "methods": {"m": method}, "stop": {"rounds": 3}}
+    results = simulate(scenario | {"tune": {"seeds": 1}})
+    assert results.table("tuning").query("chosen")["setting"].item() == '{"privacy.clip": 1}'
+    assert any("trials that chose its setting" in note for note in results.manifest["notes"])
 
 
 def test_a_run_saved_after_every_round_is_the_same(simulate, monkeypatch):

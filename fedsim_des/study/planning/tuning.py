@@ -68,9 +68,6 @@ def searches(point: Point, setup: Setup) -> list[Search]:
             origin = Origin({**point.origin.data, "methods": methods}, point.origin.name) if values else point.origin
             with origin.located("methods", name):
                 setup.check_method(method := build_method(trial))
-                if grid and method.seams().privacy and not setup.data_per_seed:
-                    cause = "tuning trains on the same clients' data many times, which `privacy` does not count"
-                    raise InputError(f"{cause}: tune on generated data, or `sweep` the key on public data", ("tune",))
             candidates.append((plain(values), method))
         found.append(Search(setup, name, plain(grid), candidates))
     if any(search.grid for search in found):
@@ -122,10 +119,12 @@ def judge(
 
 
 def warnings_for(search: Search, chosen: int, missed: int) -> list[str]:
-    values, _ = search.candidates[chosen]
+    values, method = search.candidates[chosen]
     who = f"'{search.name}'" + (f" at {search.setup.values}" if search.setup.values else "")
     notes = [f"tuning {who}: even the best setting missed, lost the target or diverged on {missed} tuning seeds"]
     notes = notes if missed else []
+    if method.seams().privacy and not search.setup.data_per_seed:
+        notes.append(f"tuning {who}: each epsilon is that of one run; the trials that chose its setting are not in it")
     for key, value in values.items():
         grid = search.grid[key]
         numeric = len(grid) > 1 and all(type(each) in (int, float) for each in grid)
