@@ -21,10 +21,6 @@ class WorkerDiedError(RuntimeError):
     """The worker ended before its time slice did. The time slice can be given out again."""
 
 
-class _NoPlanError(Exception):
-    """The process has yet to be sent the plan."""
-
-
 class Worker:
     """This process itself."""
 
@@ -63,21 +59,15 @@ class ProcessWorker(Worker):
             self._stop()
 
     def _call(self, function: Callable, *arguments: object) -> SliceResult:
-        try:
-            return self._submit(None, function, *arguments)
-        except _NoPlanError:  # A new process: the first, or one that loky put in the place of one that grew.
-            return self._submit(self.packed_plan, function, *arguments)
-
-    def _submit(self, *arguments: object) -> SliceResult:
         from joblib.externals import loky
 
         try:
             with self.lock:
                 if self.closed:
                     raise WorkerDiedError("the study is over")
-                if self.executor is None:
+                if fresh := self.executor is None:
                     self.executor = loky.ProcessPoolExecutor(1, initializer=_follow, initargs=(os.getpid(),))
-                future = self.executor.submit(_serve, *arguments)
+                future = self.executor.submit(_serve, self.packed_plan if fresh else None, function, *arguments)
             return future.result()
         except (loky.process_executor.TerminatedWorkerError, loky.process_executor.ShutdownExecutorError) as error:
             with self.lock:
@@ -96,13 +86,15 @@ _plans: list[Plan] = []
 def _serve(packed_plan: bytes | None, function: Callable, *arguments: object) -> object:
     if packed_plan is not None:
         _plans[:] = [cloudpickle.loads(packed_plan)]
-    if not _plans:
-        raise _NoPlanError
     return function(_plans[0], *arguments)
 
 
 def _follow(parent: int) -> None:
     """Leave Ctrl-C to the parent, and end with it, even if it is killed outright."""
+    from joblib.externals.loky import process_executor
+
+    # loky would replace a worker that grows by 300 MB, so one with a data set would read it anew for each time slice.
+    process_executor._MAX_MEMORY_LEAK_SIZE = float("inf")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
