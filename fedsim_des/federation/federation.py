@@ -154,7 +154,7 @@ class Federation:
 
         `ahead` also computes the jobs in flight, unseen, so that replies that come one by one are still batched.
         """
-        await self._simulation.use(replies, ahead)
+        await self._simulation.use(replies, self._exchange.state.flight.values() if ahead else ())
 
     async def ask(
         self,

@@ -76,6 +76,8 @@ class PipelineState:
     broadcast: Broadcast = field(default_factory=Broadcast)
     server_seconds: float = 0.0
     """What the channels have taken on the server in the open round."""
+    server: int = 0
+    """Keys the draws of downloads, so that edge servers do not round alike."""
 
 
 class Chain:
@@ -180,9 +182,10 @@ class Pipeline:
         if self.setting.timing_only:
             return message
         senders, client = self.state.senders, message.client
+        sender = self.state.server if client is None else client
         for key, channel in chain.channels.items():
             state, before = senders.get((key, client), {}), message
-            message = channel.apply(message, state, stream(self.seed, key, client or 0, number))
+            message = channel.apply(message, state, stream(self.seed, key, sender, number))
             if not isinstance(message, Message) or _shapes(message) != _shapes(before):
                 raise ValueError(f"{type(channel).__name__} must give back vectors of the names and shapes that it got")
             if any(vector.dtype != before.vectors[name].dtype for name, vector in message.vectors.items()):

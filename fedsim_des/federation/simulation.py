@@ -1,6 +1,7 @@
 """The runner's side of a run: what makes, closes, measures and saves it. An algorithm sees only its `Federation`."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,6 +45,10 @@ class ServerState:
     attack: AttackState = field(default_factory=AttackState)
     buffer_mixing: float = 1.0
     """How far the open round moves the buffers towards its replies'."""
+    next_buffers: Buffers = None
+    """The buffers after the open round, where they do not follow from its replies alone."""
+    edges: dict[int, tuple["ServerState", PipelineState]] = field(default_factory=dict)
+    """What each edge server remembers."""
 
 
 class Simulation:
@@ -77,6 +82,14 @@ class Simulation:
     def samples_used(self) -> int:
         return self.exchange.state.ledger.samples_used
 
+    def branch(self, seams: Seams, state: ServerState, channels: PipelineState | None = None) -> "Simulation":
+        """The same run, with one clock and one ledger, for a server with these seams and this memory."""
+        branch, pipeline = copy(self), Pipeline(seams, self.setting, self.seed)
+        pipeline.state = channels or self._pipeline.state
+        branch.seams, branch.state, branch.exchange = seams, state, copy(self.exchange)
+        branch._pipeline = branch.exchange.pipeline = pipeline
+        return branch
+
     def rng(self, purpose: str) -> np.random.Generator:
         streams = self.state.streams
         if purpose not in streams:
@@ -89,11 +102,12 @@ class Simulation:
         block = {"seed": self.seed, "round": self.exchange.state.round, "time": self._world.now / NS}
         self.rows.extra[table].append(block | {name: np.array(value) for name, value in columns.items()})
 
-    async def use(self, replies: list[Reply], ahead: bool) -> None:
+    async def use(self, replies: list[Reply], ahead: Iterable[Reply] = ()) -> None:
+        """If any numbers are missing, those of the jobs `ahead` are computed in the same batch."""
         fresh = self.exchange.mark_used(replies)
         if todo := [reply for reply in fresh if reply.result is None]:
-            if ahead and not (self.setting.timing_only or self.sums):
-                todo += [reply for reply in self.exchange.state.flight.values() if reply.result is None]
+            if not (self.setting.timing_only or self.sums):
+                todo += [reply for reply in ahead if reply.result is None]
             await self._compute(todo)
         if self._attackers.forges:
             self._attackers.forge(fresh, self.state.attack)
@@ -129,11 +143,11 @@ class Simulation:
             _refuse_if_combined_apart(used)
         if seconds := self.setting.server.aggregation_time * bool(used) + pipeline.server_seconds:
             self.exchange.sleep(self._world.now + ticks(seconds))
-        buffers = self.model.buffers if self.mechanism else self._next_buffers(used)
+        buffers = self.model.buffers if self.mechanism else self.next_buffers(used)
         state.model = Model(x, self.sums.close_round(buffers, state.buffer_mixing) if self.sums else buffers)
         self.exchange.close_round()
         state.streams.clear()
-        state.buffer_mixing, pipeline.server_seconds = 1.0, 0.0
+        state.buffer_mixing, state.next_buffers, pipeline.server_seconds = 1.0, None, 0.0
 
     def rewind(self, model: Model, round: int) -> None:
         self.state.model, self.state.rewound = model, self.exchange.state.round - round
@@ -173,11 +187,11 @@ class Simulation:
             self.mechanism.state = privacy
         self.exchange.restore(exchange)
 
-    def _next_buffers(self, used: list[Reply]) -> Buffers:
+    def next_buffers(self, used: list[Reply]) -> Buffers:
         """Running statistics get convex weights, outside any importance weight or server optimiser."""
         buffers, state = self.model.buffers, self.state
-        if buffers is None:
-            return None
+        if buffers is None or state.next_buffers is not None:
+            return state.next_buffers
         trained = [(r.client, own) for r in used if (own := (r.sealed or r.numbers).buffers) is not None]
         if not trained:
             return buffers
