@@ -13,7 +13,7 @@ STORED = Path(__file__).parent / "stored"
 
 def digest(out):
     """For each method: its loss, and sums in which every job's client, times, bytes and weight take part."""
-    results = fd.run(STORED / "recorded.yaml", out=out, workers=1, report=False)
+    results = fd.run(STORED / "recorded.yaml", out=out, workers=1, report=False, progress=False)
     jobs = results.jobs.fillna({"weight": 0})
     place = jobs.groupby(["method", "seed", "fleet.availability"], dropna=False).cumcount() + 1
     columns = jobs[["client", "start", "end", "steps", "bytes_down", "bytes_up", "weight"]].astype(float)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from fedsim_des.core.tables import COLUMNS
 from fedsim_des.scenario.loading import load
 from fedsim_des.scenario.methods import build_method
 from fedsim_des.study.executing.driver import Driver
@@ -37,8 +38,9 @@ class Course:
     def contacts(self, round, strategy):
         """For each such contact of a round (from 1), the client and the gradient calls of each job that was used."""
         ids = [row[1] for row in self.rows.standard["contacts"] if row[2:4] == (round, strategy)]
-        jobs = [row for row in self.rows.standard["jobs"] if row[8] == "used"]
-        return [{row[3]: row[11] for row in jobs if row[1] == contact} for contact in ids]
+        jobs = [dict(zip(["seed", *COLUMNS["jobs"]], row, strict=False)) for row in self.rows.standard["jobs"]]
+        used = [job for job in jobs if job["outcome"] == "used"]
+        return [{job["client"]: job["steps"] for job in used if job["contact"] == contact} for contact in ids]
 
     def local(self, client, x):
         rows = self.data.rows_of(client)

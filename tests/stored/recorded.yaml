@@ -10,6 +10,7 @@ fleet:
   download: 400kbit/s
   upload: {kind: lognormal, median: 60kbit/s, sigma: 0.5}
   latency: 20ms
+  transport: ideal
   power: {compute: 2W}
 costs: {arbitrary: 3, random: 2, capacity: 6}
 defaults: {cohort: 4, concurrency: 5, local_steps: 3, batch_size: 8, lr: 0.05}

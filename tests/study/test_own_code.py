@@ -66,7 +66,7 @@ class Mine(fd.Sampler):
     def select(self, memory, fed, count):
         return [choose(config.client + self._extra, 3)]
 
-fd.run({"clients": 4, "methods": {"m": {"sampler": Mine, "cohort": 1}}, "stop": {"rounds": 1}}, "out",
+fd.run({"clients": 4, "methods": {"m": {"sampler": Mine, "cohort": 1}}, "stop": {"rounds": 1}}, "out", progress=False,
        timing_only=True, report=False)
 """
 
