@@ -9,9 +9,9 @@ import numpy as np
 
 from fedsim_des.core.units import NS
 from fedsim_des.world.curves import NEVER, ONE, Curve
-from fedsim_des.world.flight import Flight
+from fedsim_des.world.flight import Flight, Links
 from fedsim_des.world.job import Fate, Job
-from fedsim_des.world.link import BYTE, MICROBYTE, SharedLink
+from fedsim_des.world.link import BYTE, MICROBYTE
 from fedsim_des.world.ramps import Followed, Ramp
 from fedsim_des.world.stages import DOWNLOAD, UPLOAD
 from fedsim_des.world.tcp import INITIAL_WINDOW, LONG_TRIP, QUEUE, SHORT_TRANSFER, Sender
@@ -22,7 +22,10 @@ _UNUSED = (INITIAL_WINDOW, 0, INITIAL_WINDOW, 0, inf, inf)
 
 
 class Connections(dict[int, tuple[float, int, float, int, float, float]]):
-    """For each kept connection in use: the window and the tick of last use, down and then up, and the two ceilings."""
+    """For each kept connection in use: the window and the tick of last use, down and then up, and the two ceilings.
+
+    A client's is kept under its id, and an edge server's under the complement of its cell.
+    """
 
     def snapshot(self) -> list[np.ndarray]:
         return [np.array(column) for column in (list(self), *zip(*self.values(), strict=True))]
@@ -49,7 +52,7 @@ class TcpFlight(Flight):
         self,
         job: Job,
         work: list[float],
-        links: Sequence[SharedLink | None],
+        links: Links,
         curves: Sequence[Curve | None],
         sender: Sender,
         rates: list[float],
@@ -58,9 +61,10 @@ class TcpFlight(Flight):
         self.job, self.work, self.links, self.curves, self.marks = job, work, links, curves, [job.start]
         if sender.loss and sender.kept:
             sender = replace(sender, earlier=job.number)
+        key = self._key = ~job.client if job.route == "backhaul" else job.client
         self._sender, self._connections = sender, connections
-        self._rtt = rtt = 2 * work[0] / NS
-        self._before = before = connections.get(job.client, _UNUSED)
+        self._rtt = rtt = 2 * (work[0] or work[UPLOAD - 1]) / NS
+        self._before = before = connections.get(key, _UNUSED)
         self._down_window, self._up_window = before[0], before[2]
         self.windowed = rates
         # Most jobs have nothing to add here, and every job comes here.
@@ -113,6 +117,9 @@ class TcpFlight(Flight):
         """The bytes a second that a transfer would have alone at `time`, and until when."""
         value, until = curve.segment(time) if (curve := self.curves[stage]) else (1, NEVER)
         rate, link = value and self.windowed[stage] * value, self.links[stage]
+        if link and link.varies:
+            capacity, change = link.at(time)
+            return min(rate, capacity), min(until, change)
         return min(rate, link.capacity) if link else rate, until
 
     def _follow(self, stage: int) -> None:
@@ -162,6 +169,7 @@ class TcpFlight(Flight):
         if self.curves[stage]:
             self._follow(stage)
             rate, until = self.rate(stage, now)
+            until = self._lasts(link, now, until)
         left = self.left = self.left or self.amount(stage)
         burst = self._burst or self._as_one(stage, now, left, rate, share)
         if not burst or left <= self.held_back:
@@ -176,7 +184,7 @@ class TcpFlight(Flight):
             end = self._direct(stage, now)
             return (0, left * NS / BYTE / (end - now or 1), 0) if end else None
         sender, size, window = self._sender, self._size(stage), self._window(stage, now)
-        if min(window * _SOON, sender.largest(size, self._rtt)) < share * (self._rtt + QUEUE):
+        if not share or min(window * _SOON, sender.largest(size, self._rtt)) < share * (self._rtt + QUEUE):
             return None
         seconds, window = sender.transfer(window, size, share, self._rtt)
         self._leave(stage, window)
@@ -233,14 +241,14 @@ class TcpFlight(Flight):
         Flight.close(self, fate, time, has_power, has_price)
         job = self.job
         if fate == "dropped" or not self._sender.kept:
-            self._connections.pop(job.client, None)
+            self._connections.pop(self._key, None)
         elif fate == "arrived" and job.size_down and job.size_up and not self._follows:
             loaded = self.marks[DOWNLOAD + 1]
-            self._connections[job.client] = self._down_window, loaded, self._up_window, time, inf, inf
+            self._connections[self._key] = self._down_window, loaded, self._up_window, time, inf, inf
         else:
             down = self._used(DOWNLOAD, self._down_window, job.bytes_down, time) or self._before[:2]
             up = self._used(UPLOAD, self._up_window, job.bytes_up, time) or self._before[2:4]
-            self._connections[job.client] = *down, *up, self._ceiling(DOWNLOAD, time), self._ceiling(UPLOAD, time)
+            self._connections[self._key] = *down, *up, self._ceiling(DOWNLOAD, time), self._ceiling(UPLOAD, time)
 
     def _ceiling(self, stage: int, time: int) -> float:
         if isinstance(curve := self.curves[stage], Followed) and time > self.marks[stage]:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.operations import Operations
 from fedsim_des.core.units import NS, parse_quantity
+from fedsim_des.world.cells import LATENCY, Cells
 from fedsim_des.world.distributions import Drawn
 from fedsim_des.world.draws import Site
 from fedsim_des.world.groups import Alone, FleetSpec, Group, Server
@@ -38,6 +39,7 @@ class Part:
     seed: int
     stages: Stages
     client_names: Sequence[Any] | None = None
+    cells: Cells | None = None
     _lasting: dict[str, Drawn] = field(default_factory=dict)
 
     def site(self, purpose: str, run_seed: int | None = None) -> Site:
@@ -108,7 +110,9 @@ class Fleet:
         client_names: Sequence[Any] | None = None,
         operations: Operations | None = None,
     ) -> None:
-        self.clients = clients
+        self.clients, self.seed = clients, seed
+        self.cells = 0
+        """How many cells it has."""
         self.parts: list[Part] = []
         self.notes: list[str] = []
         """What the user should know, such as the records of a trace that were left out."""
@@ -124,7 +128,9 @@ class Fleet:
                     (*_key(groups, index), key),
                 )
             if counts[index]:
-                part = Part(group, name, first, counts[index], seed, Stages(group, operations), client_names)
+                cells = group.cell and Cells(group.cell, self.cells, counts[index], seed)
+                self.cells += cells.count if cells else 0
+                part = Part(group, name, first, counts[index], seed, Stages(group, operations), client_names, cells)
                 self._add(part, _key(groups, index))
             else:
                 self.notes.append(f"group '{name}' has no clients")
@@ -137,8 +143,12 @@ class Fleet:
             if self.has_power and part.group.device and not part.group.watts
         ]
         self.has_price = any(group.price for group in present)
-        self.needs_payload = any(group.is_rate(link) for group in present for link in LINKS) or any(
-            np.any(typical.get("price_per_byte", 0)) for typical in self._typical
+        self.shares_links = any(group.cell and group.cell.has_limit for group in present)
+        """Whether some clients share a cell's or a backhaul's capacity."""
+        self.needs_payload = (
+            self.shares_links
+            or any(group.is_rate(link) for group in present for link in LINKS)
+            or any(np.any(typical.get("price_per_byte", 0)) for typical in self._typical)
         )
 
     def _add(self, part: Part, key: Key) -> None:
@@ -150,6 +160,11 @@ class Fleet:
         with _at(*key, "availability"):
             self._mention(part.group.availability)
             part.presence(part.seed)
+        if cells := part.cells:
+            for path, shared in cells.spec.values().items():
+                with _at(*key, "cell", *path):
+                    _ = cells.latency if path == LATENCY else cells.capacities(path, part.seed)
+                    self._mention(shared, getattr(shared, "base", None))
         self.parts.append(part)
         self._typical.append(typical)
 
@@ -159,12 +174,28 @@ class Fleet:
     def part_of(self, client: int) -> Part:
         return next(part for part in self.parts if client < part.first + part.count)
 
+    def cell_of(self, client: int) -> int:
+        """A client's cell, or -1 if its group has none."""
+        part = self.part_of(client)
+        return part.cells.first + (client - part.first) // part.cells.size if part.cells else -1
+
+    def cell_part(self, cell: int) -> Part:
+        return next(part for part in self.parts if part.cells and cell < part.cells.first + part.cells.count)
+
+    def members(self, cell: int) -> range:
+        """A cell's clients."""
+        part = self.cell_part(cell)
+        assert part.cells
+        start = part.first + (cell - part.cells.first) * part.cells.size
+        return range(start, min(start + part.cells.size, part.first + part.count))
+
     def columns(self) -> dict[str, np.ndarray]:
         """Each client's group and typical values, in seconds, bytes and watts; NaN where a group has no such value."""
         names = np.array([part.name for part in self.parts], object)
         columns = {"group": np.repeat(names, [part.count for part in self.parts])}
         for part, typical in zip(self.parts, self._typical, strict=True):
-            for name, values in part.columns(typical).items():
+            cell = {"cell": part.cells.first + np.arange(part.count) // part.cells.size} if part.cells else {}
+            for name, values in (cell | part.columns(typical)).items():
                 column = columns.setdefault(name, np.full(self.clients, np.nan))
                 column[part.first : part.first + part.count] = values
         if any(attacks := [part.group.attack is not None for part in self.parts]):
@@ -174,7 +205,7 @@ class Fleet:
     def nominal_times(
         self, steps: ArrayLike, samples: ArrayLike, size_down: ArrayLike, size_up: ArrayLike, payload: ArrayLike
     ) -> np.ndarray:
-        """Each client's mean seconds for a job, with the server's links to itself. Each argument may be per client."""
+        """Each client's mean seconds for a job, with the shared links to itself. Each argument may be per client."""
         job = steps, samples, size_down, size_up, payload
         return np.concatenate([sum(phases.values()) for _, phases, _ in self._nominal(*job)])
 
@@ -221,11 +252,17 @@ class Fleet:
             delays = [typical[name] for name in DELAYS]
             work = part.stages.work(delays, steps, samples, False, down, up, payload, stretch, quotients)
             phases = {"compute": (work[OVERHEAD] + work[COMPUTE]) / NS}
+            cells, latency = part.cells, typical["latency"]
+            latency = latency + cells.by_client(cells.latency) if cells else latency
             for (link, stage), size in zip(LINKS.items(), (down, up), strict=True):
-                moving = work[stage] / NS
-                if sender and part.group.is_rate(link) and (sender.loss or typical["latency"].any()):
-                    moving = np.vectorize(cache(sender.typical), [float])(size, typical[link], 2 * typical["latency"])
-                phases[link] = typical["latency"] + moving
+                moving, rate = work[stage] / NS, typical[link] if part.group.is_rate(link) else None
+                if cells and np.isfinite(shared := cells.by_client(cells.typical[stage])).any():
+                    moving = np.maximum(moving, quotients(size, shared))
+                    left_out = shared if getattr(part.group, link) == 0 else None
+                    rate = left_out if rate is None else np.minimum(rate, shared)
+                if sender and rate is not None and (sender.loss or latency.any()):
+                    moving = np.vectorize(cache(sender.typical), [float])(size, rate, 2 * latency)
+                phases[link] = latency + moving
             yield typical, phases, down + up
 
 

@@ -9,7 +9,11 @@ from fedsim_des.core.units import NS
 from fedsim_des.world.curves import NEVER, Curve
 from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.link import BYTE, MICROBYTE, SharedLink
-from fedsim_des.world.stages import COMPUTE, DOWNLOAD, STAGES, UPLOAD
+from fedsim_des.world.stages import COMPUTE, DOWNLOAD, STAGES, UPLOAD, quotient
+from fedsim_des.world.tree import Branch
+
+Links = Sequence[SharedLink | Branch | None]
+"""For each stage, the shared links that it crosses."""
 
 
 class Flight:
@@ -39,9 +43,7 @@ class Flight:
     """What its client would draw without it."""
     price: Sequence[float] | None = None
 
-    def __init__(
-        self, job: Job, work: list[float], links: Sequence[SharedLink | None], curves: Sequence[Curve | None]
-    ) -> None:
+    def __init__(self, job: Job, work: list[float], links: Links, curves: Sequence[Curve | None]) -> None:
         self.job, self.links, self.curves = job, links, curves
         self.work = work
         """The ticks that each stage takes where its curve is 1."""
@@ -123,7 +125,14 @@ class Flight:
         link, (cap, until) = self.links[stage], self.rate(stage, now)
         assert link
         self.left = self.left or self.amount(stage)
+        if until < NEVER:
+            until = self._lasts(link, now, until)
         link.send(self.job.id, self.left, cap, now, min(until, self.death))
+
+    @staticmethod
+    def _lasts(link: SharedLink | Branch, now: int, until: int) -> int:
+        """Behind a link that is down for good, following the client's own would keep a stalled run going."""
+        return NEVER if link.at(now) == (0, NEVER) else until
 
     def sent(self, left: int, now: int) -> None:
         """Note what remains of that part, now that it is off the link."""
@@ -140,12 +149,12 @@ class Flight:
         return self._size(stage) * NS / self.work[stage] * value, until
 
     def nominal(self, stage: int, time: int, start: int) -> float:
-        """The ticks that a stage takes from `start` with the server to itself, were the rate at `time` to last."""
+        """The ticks that a stage takes from `start` with its links to itself, were the rate at `time` to last."""
         ticks, curve, link = self.work[stage], self.curves[stage], self.links[stage]
         if curve and ticks:
             value = curve.segment(time)[0]
             ticks = ticks / value if value else math.inf
-        return max(ticks, self._size(stage) / link.capacity * NS) if link else ticks
+        return max(ticks, quotient(self._size(stage), link.at(time)[0]) * NS) if link else ticks
 
     def _size(self, stage: int) -> float:
         return self.job.size_down if stage == DOWNLOAD else self.job.size_up
@@ -175,7 +184,7 @@ class Flight:
         def late(time: int, computing: float) -> bool:
             return round(min(computing, NEVER)) > spare(time, computing)
 
-        if self.curves[COMPUTE] or self.curves[UPLOAD]:
+        if self.curves[COMPUTE] or self.curves[UPLOAD] or ((link := self.links[UPLOAD]) and link.varies):
             done, time = 1, start
             while done < steps:
                 left = work / steps

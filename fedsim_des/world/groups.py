@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, TypeAdapter, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Options, Probability, plain
-from fedsim_des.core.units import Duration, Positive, PositiveDuration, Rate, parse_quantity, quantity
+from fedsim_des.core.units import Duration, PositiveDuration, parse_quantity, quantity
 from fedsim_des.world.attacks import Attack
 from fedsim_des.world.availability import Availability
 from fedsim_des.world.catalogue import Device
@@ -22,6 +22,7 @@ MAX_CLIENTS = 10_000_000
 DEFAULT_RATE = "10Mbit/s"
 _LINK = Units(("s", "B/s"), "s")
 _COMPUTE = Units(("s", "s/step", "s/sample", "FLOP/s"), "s")
+_RATE = Units(("B/s",))
 _WATTS = Units(("W",), "W")
 
 
@@ -90,9 +91,42 @@ def _steady(units: Units) -> PlainValidator:
     return PlainValidator(parse, json_schema_input_type=Written)
 
 
+def _capacity(value: Any) -> Value | Profile | None:
+    """A shared link's rate. A cell stands where a group's other keys have a client."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping) and value.get("per") == "cell":
+        value = {**value, "per": "client"}
+    parsed = _RATE.parse(value) if _as_profile(value) is None else _link(value)
+    base = parsed.base if isinstance(parsed, Profile) else parsed
+    if _unit(parsed) != "B/s" and not (isinstance(parsed, Profile) and base is None):
+        raise ValueError("a shared link's capacity is a rate, such as 100Mbit/s")
+    if parsed == 0:
+        raise ValueError("must be greater than zero")
+    _lasts(base)
+    return parsed
+
+
+def _lasts(value: Any) -> Any:
+    if isinstance(value, Distribution) and value.per == "job":
+        raise ValueError("jobs share this link, so it cannot be drawn for each job")
+    return value
+
+
+def _one_link(value: Any) -> Any:
+    if isinstance(value.base if isinstance(value, Profile) else value, tuple):
+        raise ValueError("the server has one such link, so this cannot be a list")
+    return value
+
+
+Capacity = Annotated[Any, PlainValidator(_capacity, json_schema_input_type=Written)]
 Link = Annotated[Any, PlainValidator(_link, json_schema_input_type=Written)]
 Watts = Annotated[Any, _steady(_WATTS), Field(validate_default=False)]
 Delay = Annotated[Any, _steady(Units(("s",), "s"))]
+
+
+def _reads_traces(*values: object) -> bool:
+    return any(isinstance(value, Reader) or isinstance(getattr(value, "base", None), Reader) for value in values)
 
 
 class Stragglers(Options):
@@ -141,6 +175,43 @@ class Price(Options):
     """For the time from a job's start to its end, as in `0.5/h`."""
 
 
+class Backhaul(Options):
+    """The link between a cell and the server. A value is a constant, a list with an entry per cell, or a draw."""
+
+    download: Capacity = None
+    """The capacity from the server to the cell: a rate or a profile; unlimited if left out."""
+    upload: Capacity = None
+    """The capacity from the cell to the server: a rate or a profile; unlimited if left out."""
+    latency: Annotated[Delay, AfterValidator(_lasts)] = 0
+    """The delay one way. It adds to that of each client."""
+
+
+class Cell(Options):
+    """Clients that share an access point or a base station. A list has an entry per cell."""
+
+    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    """The clients in each cell, in order; the last may have fewer. By default the group is one cell."""
+    ingress: Capacity = None
+    """The capacity that a cell's uploads share: a rate or a profile; unlimited if left out."""
+    egress: Capacity = None
+    """The capacity that a cell's downloads share: a rate or a profile; unlimited if left out."""
+    aggregation_time: Duration = 0
+    """The time that each update at its edge server takes, under `hierarchical`."""
+    backhaul: Backhaul = Backhaul()
+    """Its link to the server."""
+
+    def values(self) -> dict[tuple[str, ...], Value | Profile | None]:
+        """Every value that is drawn for the cells, by the path of its key."""
+        own = {("ingress",): self.ingress, ("egress",): self.egress}
+        return {**own, **{("backhaul", key): value for key, value in self.backhaul}}
+
+    @property
+    def has_limit(self) -> bool:
+        return any(
+            each is not None for each in (self.ingress, self.egress, self.backhaul.download, self.backhaul.upload)
+        )
+
+
 class Group(Options):
     """Clients that are alike. A value is a constant, a list with an entry per client, or a distribution."""
 
@@ -164,6 +235,8 @@ class Group(Options):
     """The delay one way, which is half the ping: the wait before each transfer's first byte."""
     transport: Transport = "tcp"  # type: ignore[assignment]
     """`tcp`, with slow start, or `ideal`, where a transfer has its link's whole rate at once."""
+    cell: Cell | None = None
+    """Cuts the group into cells, whose clients share an ingress, an egress and a backhaul."""
     speed: Annotated[Any, PlainValidator(_speed, json_schema_input_type=Written)] = 1
     """A factor on the compute rate, or a profile of one."""
     stragglers: Stragglers | None = None
@@ -217,8 +290,8 @@ class Group(Options):
         return self.follows_model or self.compute_unit == "s/sample"
 
     def reads_traces(self) -> bool:
-        values = [self.availability, *self.values().values()]
-        return any(isinstance(value, Reader) or isinstance(getattr(value, "base", None), Reader) for value in values)
+        shared = self.cell.values().values() if self.cell else ()
+        return _reads_traces(self.availability, *self.values().values(), *shared)
 
     def is_rate(self, key: str) -> bool:
         """Whether `compute`, `download` or `upload` is an amount a second, and not a duration."""
@@ -255,13 +328,16 @@ FleetSpec = Annotated[tuple[Group, ...], PlainValidator(_groups, json_schema_inp
 class Server(Options):
     """The server's own limits and delays."""
 
-    ingress: Annotated[Rate, Positive] | None = None
-    """The capacity that all uploads share, max-min fairly; unlimited if left out."""
-    egress: Annotated[Rate, Positive] | None = None
-    """The capacity that all downloads share, max-min fairly; unlimited if left out."""
+    ingress: Annotated[Capacity, AfterValidator(_one_link)] = None
+    """The capacity that all uploads share, max-min fairly: a rate or a profile; unlimited if left out."""
+    egress: Annotated[Capacity, AfterValidator(_one_link)] = None
+    """The capacity that all downloads share, max-min fairly: a rate or a profile; unlimited if left out."""
     aggregation_time: Duration = 0
     """The time that each update of the model takes."""
     detect_after: Duration = 0
     """The delay before the server learns that a job has died."""
     power: Annotated[float, quantity("W", bare="W")] | None = None
     """The watts that it draws for the whole run."""
+
+    def reads_traces(self) -> bool:
+        return _reads_traces(self.ingress, self.egress)

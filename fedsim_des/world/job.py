@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Fate = Literal["arrived", "dropped", "cancelled"]
+Route = Literal["server", "edge", "backhaul"]
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,9 @@ class Job:
     """The seconds that its messages take on the client. They count as overhead."""
     protocol: bool = False
     """Whether it only exchanges keys around a training job, which bears the start-up and the chance of a dropout."""
+    route: Route = "server"
+    """Whom a client's job comes from: the `server` or its cell's `edge` server. A `backhaul` job is an edge server's
+    own, from the server: its `client` is the cell, and a direction without bytes takes no time."""
 
     number: int = 0
     """How many jobs this client had before; it keys the job's random draws."""
@@ -40,3 +44,6 @@ class Job:
     """Bytes really moved; final once the job has a fate."""
     energy: float | None = None
     money: float | None = None
+    cell: int | None = None
+    bottlenecks: tuple[str | None, str | None] = (None, None)
+    """In a fleet with cells: the link that held the download back for longest, and that of the upload."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedsim_des.core.units import NS
+from fedsim_des.world.cells import KEYS
 from fedsim_des.world.connections import Connections, TcpFlight
 from fedsim_des.world.curves import NEVER, Product
 from fedsim_des.world.draws import fold, uniform
@@ -12,12 +13,10 @@ from fedsim_des.world.fleet import LINKS, Part
 from fedsim_des.world.flight import Flight
 from fedsim_des.world.idle import IdleMeter
 from fedsim_des.world.job import Job
-from fedsim_des.world.link import SharedLink
+from fedsim_des.world.network import Network
 from fedsim_des.world.profiles import Curves, Profile
-from fedsim_des.world.stages import DELAYS, STAGES
+from fedsim_des.world.stages import DELAYS, DOWNLOAD, STAGES, UPLOAD
 
-Links = tuple[SharedLink | None, ...]
-"""For each stage, the server's link that it uses."""
 _NO_CURVES = (None,) * STAGES
 _OVERHEAD = DELAYS.index("overhead")
 
@@ -51,9 +50,12 @@ class _Values:
 class Launcher:
     """Turns a job of one group into a flight."""
 
-    def __init__(self, part: Part, seed: int, payload: float, links: Links, connections: Connections) -> None:
+    def __init__(self, part: Part, seed: int, payload: float, network: Network, connections: Connections) -> None:
         group = part.group
-        self.first, self.links = part.first, links
+        self.first, self._network, self._cells = part.first, network, part.cells
+        if cells := part.cells:
+            self._limits = {stage: [cells.capacities(key, seed) for key in keys] for stage, keys in KEYS.items()}
+        links = self._links = network.direct
         self.presence = part.presence(seed)
         self._work, self._payload = part.stages.work, payload
         self._delays = _Values(part, seed, *DELAYS)
@@ -67,14 +69,12 @@ class Launcher:
         names = (), ("download",), (), ("speed", "compute"), (), ("upload",)
         curves = [_curves(part, seed, *own) for own in names]
         self._curves = curves if any(curves) else None
-        self._steady = not (any(curves) or any(links))
+        self._steady = not (any(curves) or any(links) or cells)
         self._down_is_rate, self._up_is_rate = map(group.is_rate, LINKS)
-        # A link that is left out is the server's alone, if that has a limit.
-        self._server_down, self._server_up = (
-            math.inf if links[stage] and getattr(group, name) == 0 else 0 for name, stage in LINKS.items()
-        )
-        sized = self._down_is_rate or self._up_is_rate or self._server_down or self._server_up
-        self._sender, self._connections = group.transport.sender() if sized else None, connections
+        # A link that is left out is the shared ones' alone, if those have a limit.
+        self._no_down, self._no_up = (getattr(group, name) == 0 for name in LINKS)
+        self._sender, self._connections = group.transport.sender(), connections
+        self._sized = self._down_is_rate or self._up_is_rate
 
     def launch(self, job: Job) -> Flight:
         """The flight of a job that has its number and start. Of the past, it depends only on its connection."""
@@ -82,17 +82,23 @@ class Launcher:
         delays, slowdown = self._delays.of(index, job.number), 1.0
         if (slow := self._stragglers) and uniform(fold(self._straggler_key, job.client), job.number) < slow.probability:
             slowdown = slow.slowdown
+        links = self._links
+        if cells := self._cells:
+            job.cell = cells.first + index // cells.size
+            links = self._network.enter(job, cells, self._limits)
+            if job.route == "server":
+                delays[0] += cells.latency.item(index // cells.size)
         delays[_OVERHEAD] = job.handling if job.protocol else delays[_OVERHEAD] + job.handling
         work = self._work(
             delays, job.steps, job.samples, job.forward, job.size_down, job.size_up, self._payload, slowdown
         )
         curves = [curves and curves(index) for curves in self._curves] if self._curves else _NO_CURVES
-        if (sender := self._sender) and (work[0] or sender.loss):
-            down = delays[1] if self._down_is_rate else self._server_down
-            up = delays[5] if self._up_is_rate else self._server_up
-            flight: Flight = TcpFlight(job, work, self.links, curves, sender, [0, down, 0, 0, 0, up], self._connections)
+        down = delays[1] if self._down_is_rate else math.inf if self._no_down and links[DOWNLOAD] else 0
+        up = delays[5] if self._up_is_rate else math.inf if self._no_up and links[UPLOAD] else 0
+        if (sender := self._sender) and (work[0] or sender.loss) and (self._sized or down or up):
+            flight: Flight = TcpFlight(job, work, links, curves, sender, [0, down, 0, 0, 0, up], self._connections)
         else:
-            flight = Flight(job, work, self.links, curves)
+            flight = Flight(job, work, links, curves)
         if self._dropout:
             self._doom(flight, fold(fold(self._dropout_key, job.client), job.number))
         if self._power:
@@ -104,6 +110,22 @@ class Launcher:
         flight.plan(self._steady)
         if self.presence:
             flight.death = min(flight.death, self.presence.leaves(index, job.start))
+        return flight
+
+    def relay(self, job: Job) -> Flight:
+        """The flight of an edge server's own job, over its backhaul."""
+        cells, sender, job.cell = self._cells, self._sender, job.client
+        assert cells
+        links, latency = self._network.enter(job, cells, self._limits), cells.latency.item(job.cell - cells.first) * NS
+        work = [latency if job.size_down else 0, 0, job.handling * NS, 0, latency if job.size_up else 0, 0]
+        rates = [0.0] * STAGES
+        for stage, size in ((DOWNLOAD, job.size_down), (UPLOAD, job.size_up)):
+            rates[stage] = math.inf if size and links[stage] else 0
+        if sender and latency and any(rates):
+            flight: Flight = TcpFlight(job, work, links, _NO_CURVES, sender, rates, self._connections)
+        else:
+            flight = Flight(job, work, links, _NO_CURVES)
+        flight.plan()
         return flight
 
     def _doom(self, flight: Flight, key: int) -> None:

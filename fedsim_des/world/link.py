@@ -24,7 +24,7 @@ MICROBYTE = BYTE // 10**6
 
 
 @dataclass(slots=True)
-class _Tier:
+class Tier:
     cap: int
     capped: bool = False
     offset: int = 0
@@ -35,10 +35,26 @@ class _Tier:
     """The end of its first transfer, as a tick if it is capped and else as a reading of the meter; and its cap."""
     then: tuple[int, int] = (-1, 0)
     """The number of the last `remember` that it has changed sides since, and its reading then."""
+    riders: int = 0
+    queued: int = 0
+    """On a trunk: the transfers beyond one for each goal, and the offset of a clock of the time on the fair share."""
 
 
-def _nearest(amount: int, rate: int) -> int:
+def nearest(amount: int, rate: int) -> int:
     return (2 * amount + rate) // (2 * rate) if rate else NEVER
+
+
+def share_after(spare: float, sharers: int, caps: list[float], capacity: float, flows: int) -> float:
+    """At least the fair share, if transfers with these caps joined a link's `flows`; unlimited if they all fit."""
+    sharers += len(caps)
+    for cap in sorted(caps):
+        if cap * sharers > spare:
+            break
+        spare, sharers = spare - cap, sharers - 1
+    if not sharers:
+        return math.inf
+    even = capacity / (flows + len(caps))
+    return spare / sharers if spare > even * sharers else even
 
 
 class SharedLink:
@@ -46,6 +62,9 @@ class SharedLink:
 
     When a transfer ends or expires, `on_end` gets its id and what it has left.
     """
+
+    varies = False
+    """Whether its capacity changes in time."""
 
     def __init__(self, env: simpy.Environment, capacity: float, on_end: Callable[[int, int], None]) -> None:
         self.capacity = capacity
@@ -57,10 +76,10 @@ class SharedLink:
         """The ticks of work in the transfers that outlast this instant's ends, if they alone keep the link full."""
         self._env, self._on_end = env, on_end
         self._ended: list[tuple[int, int]] = []
-        self._flows: dict[int, tuple[_Tier, int, int]] = {}
+        self._flows: dict[int, tuple[Tier, int, int]] = {}
         self._expiries: list[tuple[int, int]] = []
-        self._tiers: dict[int, _Tier] = {}
-        # Each of these pairs is indexed by `_Tier.capped`.
+        self._tiers: dict[int, Tier] = {}
+        # Each of these pairs is indexed by `Tier.capped`.
         self._caps: tuple[list[int], list[int]] = ([], [])
         self._heads: tuple[list[tuple[int, int]], list[tuple[int, int]]] = ([], [])
         self._whole = self._spare = round(capacity * RATE)
@@ -68,6 +87,8 @@ class SharedLink:
         self._share = self._meter = 0
         self._time = int(env.now)
         self._changed = False
+        self._resize = NEVER
+        """The next tick at which a capacity changes."""
         self._then = 0, self._time, 0
         """The number, tick and meter of the last `remember`."""
         self._gone: dict[int, int] = {}
@@ -79,7 +100,7 @@ class SharedLink:
         limit = round(cap * RATE) if cap < self.capacity else self._whole
         if not (tier := self._tiers.get(limit)):
             capped = self._caps[True]
-            tier = self._tiers[limit] = _Tier(limit, bool(capped) and limit < capped[-1])
+            tier = self._tiers[limit] = Tier(limit, bool(capped) and limit < capped[-1])
             insort(self._caps[tier.capped], limit)
         if tier.capped:
             goal = tier.offset + limit * now + amount
@@ -98,16 +119,11 @@ class SharedLink:
         self._changed = True
 
     def share_with(self, caps: list[float]) -> float:
-        """At least the fair share in bytes a second, if transfers with these caps joined; unlimited if they all fit."""
-        spare, sharers = self._spare / RATE, self._sharers + len(caps)
-        for cap in sorted(caps):
-            if cap * sharers > spare:
-                break
-            spare, sharers = spare - cap, sharers - 1
-        if not sharers:
-            return math.inf
-        even = self.capacity / (len(self._flows) + len(caps))
-        return spare / sharers if spare > even * sharers else even
+        return share_after(self._spare / RATE, self._sharers, caps, self.capacity, len(self._flows))
+
+    def at(self, time: int) -> tuple[float, int]:
+        """The capacity at a tick, and until when."""
+        return self.capacity, NEVER
 
     def left(self, flow: int) -> int | None:
         """What a transfer has yet to move; None if it is not on the link."""
@@ -127,7 +143,7 @@ class SharedLink:
             return self._flows[flow][1] - self._reading_then(self._flows[flow][0])
         return self._gone.pop(flow, None)
 
-    def _reading_then(self, tier: _Tier) -> int:
+    def _reading_then(self, tier: Tier) -> int:
         number, time, meter = self._then
         return tier.then[1] if tier.then[0] == number else tier.offset + (tier.cap * time if tier.capped else meter)
 
@@ -153,6 +169,8 @@ class SharedLink:
         due = self._next_end()[0]
         if self._expiries and self._expiries[0][0] < due:
             due = self._expiries[0][0]
+        if self._resize < due:
+            due = self._resize
         if due <= self._time:
             due = self._time + 1
         if due >= NEVER:
@@ -175,46 +193,49 @@ class SharedLink:
         self._meter += self._share * passed
         self._backlog -= self._flowing * passed
         self._time = now
-        if now < self.due:
-            return
+        if now >= self.due:
+            self._end(now)
+            self.queue = self._backlog // self._whole if self._demand >= self._whole > 0 else 0
+
+    def _end(self, now: int) -> None:
         while (head := self._next_end())[0] <= now:
             self._remove(flow := self._tiers[head[1]].goals[0][1])
             self._ended.append((flow, 0))
         while self._expiries and self._expiries[0][0] <= now:
             flow = self._expiries[0][1]
             self._ended.append((flow, self._remove(flow)))
-        self.queue = self._backlog // self._whole if self._demand >= self._whole > 0 else 0
 
     def _next_end(self) -> tuple[int, int]:
         """The tick of the next end, and the cap of its tier."""
         free, capped = self._heads
         if not free:
             return capped[0] if capped else (NEVER, 0)
-        shared = self._time + _nearest(free[0][0] - self._meter, self._share), free[0][1]
+        shared = self._time + nearest(free[0][0] - self._meter, self._share), free[0][1]
         return capped[0] if capped and capped[0] < shared else shared
 
-    def _reading(self, tier: _Tier) -> int:
+    def _reading(self, tier: Tier) -> int:
         now = int(self._env.now)
         return tier.offset + (tier.cap * now if tier.capped else self._meter + self._share * (now - self._time))
 
-    def _new_head(self, tier: _Tier) -> None:
+    def _new_head(self, tier: Tier) -> None:
         heads = self._heads[tier.capped]
         if tier.head:
             del heads[bisect_left(heads, tier.head)]
         if tier.goals:
             goal = tier.goals[0][0] - tier.offset
-            tier.head = _nearest(goal, tier.cap) if tier.capped else goal, tier.cap
+            tier.head = nearest(goal, tier.cap) if tier.capped else goal, tier.cap
             insort(heads, tier.head)
 
-    def _change_sides(self, tier: _Tier) -> None:
+    def _change_sides(self, tier: Tier) -> None:
         assert tier.head
         caps, heads = self._caps[tier.capped], self._heads[tier.capped]
         del caps[bisect_left(caps, tier.cap)], heads[bisect_left(heads, tier.head)]
         tier.then, tier.head = (self._then[0], self._reading_then(tier)), None
         side = 1 if tier.capped else -1
         tier.offset += side * (tier.cap * self._time - self._meter)
-        self._sharers += side * len(tier.goals)
-        self._spare += side * len(tier.goals) * tier.cap
+        count = side * (len(tier.goals) + tier.riders)
+        self._sharers += count
+        self._spare += count * tier.cap
         tier.capped = not tier.capped
         insort(self._caps[tier.capped], tier.cap)
         self._new_head(tier)

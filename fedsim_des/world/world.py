@@ -14,9 +14,9 @@ from fedsim_des.world.fleet import Fleet, Server
 from fedsim_des.world.flight import Flight
 from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.launcher import Launcher
-from fedsim_des.world.link import SharedLink
+from fedsim_des.world.network import Network
 from fedsim_des.world.presence import Presence
-from fedsim_des.world.stages import DOWNLOAD, STAGES, UPLOAD
+from fedsim_des.world.stages import STAGES
 
 Usage = tuple[float, float | None, float | None]
 
@@ -44,11 +44,9 @@ class World:
         self.busy = np.zeros(fleet.clients, bool)
         """Whether each client has a job whose end the server has yet to learn."""
         self._env = simpy.Environment()
-        rates = server.egress, server.ingress
-        egress, ingress = (SharedLink(self._env, rate, self._off_link) if rate else None for rate in rates)
-        self._links = {stage: link for stage, link in ((DOWNLOAD, egress), (UPLOAD, ingress)) if link}
-        self._connections, links = Connections(), (None, egress, None, None, None, ingress)
-        self._launchers = [Launcher(part, seed, payload, links, self._connections) for part in fleet.parts]
+        network = self._network = Network(self._env, fleet, server, seed, self._off_link)
+        self._links, self._connections = network.links, Connections()
+        self._launchers = [Launcher(part, seed, payload, network, self._connections) for part in fleet.parts]
         self._firsts = [part.first for part in fleet.parts]
         self.always_online = not any(launcher.presence for launcher in self._launchers)
         self._detect_after = ticks(server.detect_after)
@@ -58,7 +56,7 @@ class World:
         self._flights: dict[int, Flight] = {}
         self._timed: set[Flight] = set()
         """The flights that wait for a timeout. That of a cancelled job stays in SimPy's queue, and does not count."""
-        self._joining: dict[int, list[Flight]] = {DOWNLOAD: [], UPLOAD: []}
+        self._joining: dict[int, list[Flight]] = {}
         """The flights whose transfers begin in this instant, and depend on each other through their windows."""
         self._news: list[Job] = []
         self._bytes = self._energy = self._money = 0.0
@@ -70,9 +68,11 @@ class World:
         numbers, busy = self._views
         for job in jobs:
             client = job.client = int(job.client)
-            job.start, job.number = self.now, numbers[client]
-            numbers[client] += 1
-            busy[client] = True
+            job.start = self.now
+            if job.route != "backhaul":
+                job.number = numbers[client]
+                numbers[client] += 1
+                busy[client] = True
             flight = self._flights[job.id] = self._launch(job)
             if len(flight.marks) > STAGES and flight.marks[-1] < flight.death and not flight.doomed:
                 # Nothing can happen to it on the way, so its arrival is its only event.
@@ -86,24 +86,26 @@ class World:
         flight = self._flights[job.id]
         if job.fate is None:
             self._close(flight, "cancelled", self.now)
-            for link in self._links.values():
+            for link in self._links:
                 link.drop(job.id)
         self._timed.discard(flight)
         self._retire([job])
 
-    def advance(self, until: int | None) -> list[Job]:
+    def advance(self, until: int | None, or_still: bool = False) -> list[Job]:
         """Run to the next instant at which the server learns of some jobs' ends, and return those, arrivals first.
 
-        With no such instant up to `until`, move the clock there. With no `until` and no job that can ever end, leave
-        the clock at the last event.
+        With no such instant up to `until`, move the clock there. With no job that can ever end, and no `until` or
+        `or_still`, leave the clock at the last event.
         """
         env, peek, step, now = self._env, self._env.peek, self._env.step, self.now
         while True:
             while (then := peek()) == now:
                 step()
-            for stage, link in self._links.items():
-                if self._joining[stage]:
-                    self._join(stage, link)
+            if self._joining:
+                joining, self._joining = self._joining, {}
+                for stage, flights in joining.items():
+                    self._network.join(flights, stage, now)
+            for link in self._links:
                 link.divide()
                 if link.due < then and link.due < NEVER:  # Its timer may be new.
                     then = link.due
@@ -113,12 +115,11 @@ class World:
                     news.sort(key=lambda job: (job.fate != "arrived", job.id))
                 self._retire(news)
                 return news
-            if until is None:
-                if not self._timed and all(link.due == NEVER for link in self._links.values()):
-                    return []
-            elif until <= now:
+            if (until is None or or_still) and not self._timed and all(link.due == NEVER for link in self._links):
                 return []
-            elif then > until:
+            if until is not None and then > until:
+                if until <= now:
+                    return []
                 env.timeout((then := until) - now)
             now = self.now = int(then)
             step()
@@ -141,7 +142,7 @@ class World:
     def remember(self) -> None:
         """Keep this instant for `remembered`, at a cost that does not grow with the jobs in flight."""
         self._then = _Instant(self.now, next(reversed(self._flights), -1), self._settled(), [], {})
-        for link in self._links.values():
+        for link in self._links:
             link.remember()
 
     def remembered(self) -> Usage:
@@ -183,6 +184,7 @@ class World:
             "meters": [meter.snapshot() for meter in self._meters],
             "connections": self._connections.snapshot(),
             "flights": [(flight.job, flight.snapshot()) for flight in self._flights.values()],
+            "held": [self._network.snapshot(flight) for flight in self._flights.values() if self._network.has_tree],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -197,10 +199,15 @@ class World:
         for job, saved in state["flights"]:
             flight = self._flights[job.id] = self._launch(job)
             flight.restore(saved)
-            self.busy[job.client] = True
+            if job.route != "backhaul":
+                self.busy[job.client] = True
             self._go_on(flight, at_once=False)
+        for flight, held in zip(self._flights.values(), state["held"], strict=False):
+            self._network.restore(flight, held)
 
     def _launch(self, job: Job) -> Flight:
+        if job.route == "backhaul":
+            return self._launchers[bisect_right(self._firsts, self.fleet.cell_part(job.client).first) - 1].relay(job)
         return self._launchers[bisect_right(self._firsts, job.client) - 1].launch(job)
 
     def _arrive(self, timeout: simpy.Event) -> None:
@@ -240,7 +247,7 @@ class World:
                     if flight.left or not flight.windowed[stage]:
                         flight.send(stage, now)
                     else:
-                        self._joining[stage].append(flight)
+                        self._joining.setdefault(stage, []).append(flight)
                     return
                 self._close(flight, "dropped", now)
             elif flight.doomed:
@@ -250,14 +257,8 @@ class World:
                 break
         self._news.append(job)
 
-    def _join(self, stage: int, link: SharedLink) -> None:
-        flights, self._joining[stage] = self._joining[stage], []
-        share = link.share_with([flight.begin(stage) for flight in flights])
-        for flight in flights:
-            flight.send(stage, self.now, share)
-
     def _off_link(self, job: int, left: int) -> None:
-        """A transfer leaves the server's link at its end, after each burst, and at each change of its rate."""
+        """A transfer leaves its shared links at its end, after each burst, and at each change of its rate."""
         flight = self._flights[job]
         if self._then:
             self._keep_unsent(flight)
@@ -266,6 +267,8 @@ class World:
 
     def _close(self, flight: Flight, fate: Fate, time: int) -> None:
         flight.close(fate, time, self.fleet.has_power, self.fleet.has_price)
+        if self._network.has_tree:
+            self._network.close(flight)
 
     def _retire(self, jobs: list[Job]) -> None:
         then = self._then
@@ -273,7 +276,10 @@ class World:
             flight = self._flights.pop(job.id)
             if then and job.id <= then.last_job:
                 then.retired.append(flight)
-            self.busy[job.client] = False
+            if job.route != "backhaul":
+                self.busy[job.client] = False
+            if job.cell is not None:
+                self._network.leave(job.cell)
             self._bytes += job.bytes_down + job.bytes_up
             self._energy += job.energy or 0.0
             if flight.idle_power and job.end is not None:

@@ -159,7 +159,11 @@ def _operations(scenario: Scenario, clients: int, seed: int) -> Operations | Non
 def _fleet(scenario: Scenario, clients: int, seed: int, operations: Operations | None) -> Fleet:
     """The names take an instance to find. Only traces use them, and generated clients have none."""
     problem, names = scenario.problem, None
-    if problem and isinstance(problem.data, Stored) and any(group.reads_traces() for group in scenario.fleet):
+    if (
+        problem
+        and isinstance(problem.data, Stored)
+        and any(each.reads_traces() for each in (*scenario.fleet, scenario.server))
+    ):
         names = problem.instance(clients, seed).client_names
     return Fleet(scenario.fleet, clients, seed, names, operations)
 
