@@ -22,6 +22,8 @@ _TOTALS = {
     "epsilon": ("float64", "That of the worst-off client, at the method's `delta`; missing without `privacy`"),
 }
 
+_BOTTLENECK = "The link that held its download back for longest: `client`, `cell`, `backhaul` or `server`"
+
 COLUMNS: dict[str, dict[str, tuple[str, str]]] = {
     "runs": {
         "status": ("string", "`target`, `budget`, `diverged`, `stalled` or `error`"),
@@ -63,6 +65,9 @@ COLUMNS: dict[str, dict[str, tuple[str, str]]] = {
         "bytes_up": ("float64", "Bytes really moved"),
         "energy": ("float64", "Joules; missing without `power`"),
         "money": ("float64", "Missing without `price`"),
+        "cell": ("int64", "Its client's cell; missing without one"),
+        "download_bottleneck": ("string", f"{_BOTTLENECK}; missing in a fleet without cells"),
+        "upload_bottleneck": ("string", "The same for its upload"),
     },
     "clients": {
         "client": ("int64", "Its id, from 0"),

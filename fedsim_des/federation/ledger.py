@@ -86,5 +86,7 @@ class Ledger:
                     job.bytes_up,
                     job.energy,
                     job.money,
+                    job.cell,
+                    *job.bottlenecks,
                 )
             )

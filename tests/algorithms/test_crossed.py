@@ -26,6 +26,7 @@ SCENARIOS = 8
 CLIENTS = STUDY["clients"]
 
 SPREAD = {"kind": "exponential", "mean": "50ms"}
+FLAKY = {"kind": "markov", "values": ["12kB/s", "0kB/s"], "dwell": ["400ms", "100ms"]}
 KERNELS = ("matmul", "convolution", "depthwise", "elementwise")
 FLEET = {
     "name": ["some"],
@@ -48,6 +49,12 @@ FLEET = {
         {"kind": "drift", "timescale": "1s"},
         {"kind": "steps", "points": [[0, 1], [0.3, 0]]},
     ],
+    "cell": [
+        {"clients": 2, "ingress": "6kB/s", "egress": "25kB/s", "aggregation_time": "30ms"},
+        {"backhaul": {"download": "15kB/s", "upload": {"kind": "uniform", "low": "5kB/s", "high": "9kB/s"}}},
+        {"clients": 3, "ingress": FLAKY, "backhaul": {"latency": "15ms"}},
+        {"clients": 1, "backhaul": {"download": {"kind": "steps", "points": [[0, "20kB/s"], [0.6, "0kB/s"]]}}},
+    ],
     "stragglers": [{"probability": 0.3, "slowdown": 20}],
     "dropout": [{"probability": 0.4}, {"mean_time_to_failure": "300ms"}],
     "availability": [
@@ -61,8 +68,8 @@ FLEET = {
     "attack": ["label_flip", {"kind": "sign_flip", "scale": 0.5}, {"kind": "noise", "scale": 1}, "little_is_enough"],
 }
 SERVER = {
-    "ingress": ["10kB/s"],
-    "egress": ["30kB/s"],
+    "ingress": ["10kB/s", FLAKY],
+    "egress": ["30kB/s", {"kind": "diurnal", "period": "1s", "base": "30kB/s"}],
     "aggregation_time": ["50ms", "1s"],
     "detect_after": ["50ms", "2s"],
     "power": ["100W"],

@@ -161,9 +161,9 @@ def test_random_timelines_agree_with_progressive_filling(seed):
     run_until(world)
     ends, held = progressive_filling(flows, capacities, cancels)
     assert [jobs[i].end / NS for i in range(len(flows))] == pytest.approx(ends, abs=2e-8)
-    if not few:  # Round numbers make links tie, and so do two outages at once.
-        if not any(value == 0 for points in capacities.values() for _, value in points):
-            assert [jobs[i].bottlenecks[1] for i in range(len(flows))] == [max(h, key=h.get) for h in held]
+    # Round numbers make links tie, and so do two outages at once.
+    if not few and sum(value == 0 for points in capacities.values() for _, value in points) < 2:
+        assert [jobs[i].bottlenecks[1] for i in range(len(flows))] == [max(h, key=h.get) for h in held]
 
 
 @pytest.mark.parametrize("congestion", ["cubic", "bbr"])

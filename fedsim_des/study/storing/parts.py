@@ -81,6 +81,8 @@ def encode_clients(simulations: list[Simulation], case: Case, plan: Plan) -> byt
         columns: dict[str, Any] = {"client": np.arange(clients), "samples": samples, "share": run.shares, **drawn}
         if run.instance and run.instance.client_names:
             columns["name"] = list(map(str, run.instance.client_names))
+        if "cell" in columns:
+            columns["cell"] = pa.array(columns["cell"], from_pandas=True).cast("int64")
         types = _types("clients", plan)
         arrays = {name: _column(columns.get(name), kind, clients) for name, kind in types.items()}
         tables.append(pa.table(arrays | {"seed": np.full(clients, run.seed)}))
@@ -102,7 +104,8 @@ def encode(table: pa.Table, keys: Mapping[str, Any]) -> bytes:
 
 def _types(table: str, plan: Plan) -> dict[str, str]:
     standard = {name: kind for name, (kind, _) in COLUMNS[table].items()}
-    extra = {name: "string" if name == "name" else "float64" for name in plan.extra_columns.get(table, ())}
+    kinds = {"name": "string", "cell": "int64"} if table == "clients" else {}
+    extra = {name: kinds.get(name, "float64") for name in plan.extra_columns.get(table, ())}
     return {"seed": "int64"} | standard | extra
 
 
