@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.stored import (
+    BASES,
     INSTANCES,
     MANIFEST,
     REPLACING,
@@ -103,7 +104,10 @@ class Folder:
     def tables(self) -> list[str]:
         """The names that `table` takes: the standard five, then any that methods added."""
         found = {part.parent.name for part in self.folder.glob("*/*.parquet")}
-        return [*COLUMNS, *sorted({*found, *self._written} - {*COLUMNS, "models", "checkpoints", "trials", INSTANCES})]
+        return [
+            *COLUMNS,
+            *sorted({*found, *self._written} - {*COLUMNS, "models", "checkpoints", "trials", BASES, INSTANCES}),
+        ]
 
     def table(self, name: str) -> pd.DataFrame:
         """Read a whole table, in the order of sweep point, method and seed."""

@@ -17,7 +17,7 @@ from fedsim_des.analysis.scaler import Scaler
 from fedsim_des.analysis.summary import paired
 from fedsim_des.analysis.targets import Wanted
 from fedsim_des.core.errors import InputError
-from fedsim_des.core.stored import naming_damage
+from fedsim_des.core.stored import load_model, naming_damage
 from fedsim_des.core.tables import model_path, point_id
 
 if TYPE_CHECKING:
@@ -37,10 +37,7 @@ class Results(Analyses):
         if not path.is_file() and path.name not in self._written.get("models", ()):
             cause = "the study is timing-only" if self.manifest["timing_only"] else f"its status is {run['status']}"
             raise InputError(f"no model was saved for '{method}' with seed {run['seed']}: {cause}")
-        from safetensors.torch import load_file
-
-        with naming_damage(path):
-            return load_file(path)
+        return load_model(path)
 
     def scaler(self, seed: int | None = None, point: WhichPoint = None) -> Scaler:
         """The `mean` and `scale` that `standardize` used for a seed. Its `transform` turns raw rows into inputs."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +15,8 @@ from fedsim_des.core.errors import InputError
 MANIFEST, SPARE_MANIFEST = "manifest.json", "manifest.spare.json"
 INSTANCES = "instances"
 """The folder of each seed's rows and scaler. A file is named by its content, so runs that agree share it."""
+BASES = "bases"
+"""The folder of frozen parameters, which runs share. A file is named by its content, and a run's model names it."""
 LONGER = "larger-budget"
 """The folder in which a study is carried on under a larger budget, until that is done."""
 REPLACING = f"{LONGER}/finished"
@@ -36,6 +38,26 @@ class Receipt(NamedTuple):
 
     def metadata(self) -> dict[str, str]:
         return {key: json.dumps(value) for key, value in self._asdict().items()}
+
+
+def base_path(folder: Path, name: str) -> Path:
+    return folder / BASES / f"{name}.safetensors"
+
+
+def load_model(path: Path) -> dict[str, Any]:
+    """A run's `state_dict`, with its frozen parameters."""
+    state, about = _tensors(path)
+    if "base" not in about:
+        return state
+    # Trials lie up to two folders below their study.
+    places = [base_path(folder, Path(about["base"]).name) for folder in path.resolve().parents[1:4]]
+    base, about = _tensors(next((place for place in places if place.exists()), places[0]))
+    return base | {alias: base[name] for alias, name in json.loads(about["aliases"]).items()} | state
+
+
+def _tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    with naming_damage(path), safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
 def is_whole(path: Path) -> bool:

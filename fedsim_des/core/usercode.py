@@ -4,11 +4,14 @@ import importlib
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import reduce
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -21,6 +24,30 @@ class Located(str):
     """A string from a scenario file, which knows the folder that its paths are relative to."""
 
     folder: Path
+
+
+@dataclass
+class Loading:
+    """One loading of a scenario. Code can read anything, so what it gave is not trusted at the next one."""
+
+    name: str = field(default_factory=lambda: uuid4().hex, compare=False)
+
+
+_loading: ContextVar[Loading] = ContextVar("loading")
+
+
+def current_loading() -> Loading:
+    return _loading.get(None) or Loading()
+
+
+@contextmanager
+def one_loading() -> Iterator[None]:
+    """All that is validated within belongs together, as the points of a sweep do."""
+    token = _loading.set(Loading())
+    try:
+        yield
+    finally:
+        _loading.reset(token)
 
 
 def locate(value: str | Path, folder: Path | None = None) -> Path:
@@ -71,10 +98,14 @@ def reseed_globals(key: int) -> None:
     np.random.seed(key)  # noqa: NPY002
 
 
+def seeded_globals(seed: int, purpose: str, *keys: int) -> AbstractContextManager[None]:
+    return keyed_globals(int(stream(seed, purpose, *keys).integers(2**32)))
+
+
 @contextmanager
-def seeded_globals(seed: int, purpose: str, *keys: int) -> Iterator[None]:
+def keyed_globals(key: int) -> Iterator[None]:
     """Seed the global generators, which users' code draws from, and put them back. Torch's counts once imported."""
-    key, torch = int(stream(seed, purpose, *keys).integers(2**32)), sys.modules.get("torch")
+    torch = sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     with torch.random.fork_rng(devices=[]) if torch else nullcontext():
         reseed_globals(key)

@@ -25,12 +25,12 @@ class _Source(threading.local):
 _source = _Source()
 
 
-def job_bits(task: Task, purpose: str) -> np.random.Philox:
+def job_bits(task: Task, purpose: str, step: int = 0) -> np.random.Philox:
     """This job's random bits, until the next call.
 
     Building a generator costs as much as ten small steps, so one counter-based generator is keyed afresh instead.
     """
-    _source.state["state"] = {"counter": (0, 0, task.client, task.number), "key": _key(task.seed, purpose)}
+    _source.state["state"] = {"counter": (0, step, task.client, task.number), "key": _key(task.seed, purpose)}
     _source.bits.state = _source.state
     return _source.bits
 

@@ -19,6 +19,7 @@ from fedsim_des.engine.task import Task
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import trainable, travelling_buffers
 from fedsim_des.problems.objective import Objective
+from fedsim_des.problems.templates import frozen
 
 
 class Engine:
@@ -82,8 +83,8 @@ class Engine:
         with self._one_thread(self._uses_torch):
             return self.backends[self._last].evaluate(points, metrics, self._share)
 
-    def state_dict(self, vector: Vector, buffers: Buffers) -> dict[str, NDArray]:
-        """The arrays that the plain module loads. A bare vector is named `weight`."""
+    def state_dict(self, vector: Vector, buffers: Buffers, base: bool = True) -> dict[str, NDArray]:
+        """The arrays that the plain module loads, with or without its frozen `base`. A bare vector is `weight`."""
         vector = np.array(vector, self.objective.dtype)
         if self.instance.task == "quadratic":
             return {"weight": vector}
@@ -100,7 +101,9 @@ class Engine:
         torch.nn.utils.vector_to_parameters(torch.from_numpy(vector), trainable(module).values())
         if buffers is not None:
             set_buffers(module, list(travelling_buffers(module)), buffers)
-        return {name: value.numpy().copy() for name, value in module.state_dict().items() if torch.is_tensor(value)}
+        left_out = {} if base else frozen(module)
+        state = {name: value for name, value in module.state_dict().items() if name not in left_out}
+        return {name: value.numpy().copy() for name, value in state.items() if torch.is_tensor(value)}
 
     def _choose(self, context: Context, accelerators: dict[str, str]) -> None:
         for name, place in accelerators.items():

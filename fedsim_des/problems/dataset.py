@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.problems.fields import Fields
 from fedsim_des.problems.instance import InputEncoding, Provenance, Task
 from fedsim_des.problems.sparse import is_sparse
 
@@ -20,9 +21,11 @@ class Samples:
     """An array, or else a CSR matrix in a `Raw` and `SparseRows` in a `Dataset`."""
     y: NDArray
     client: NDArray | None = None
+    fields: Fields = ()
+    """If samples are dicts, the values that a row of `x` holds."""
 
     def __getitem__(self, index: NDArray) -> "Samples":
-        return Samples(self.x[index], self.y[index], None if self.client is None else self.client[index])
+        return Samples(self.x[index], self.y[index], None if self.client is None else self.client[index], self.fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,8 @@ class Raw:
     feature_names: Sequence[str] | None = None
     label_names: Sequence[str] | None = None
     """For a table, the column behind each column of `y`."""
+    class_names: Sequence[str] | None = None
+    """If given, each label is a position in it."""
 
     @classmethod
     def of(cls, splits: Iterable[Samples], vocabulary: Sequence[str] | None = None) -> Self:
@@ -95,6 +100,7 @@ class Dataset:
 
 def joined(parts: Sequence[Samples]) -> Samples:
     """The rows of all the parts, one after another."""
+    check_fields(parts)
     if len(forms := {(p.x.shape[1:], p.y.shape[1:], p.x.dtype.kind == "U", p.y.dtype.kind == "U") for p in parts}) > 1:
         one, other = (f"x {x}{' text' * tx}, y {y}{' text' * ty}" for x, y, tx, ty in sorted(forms)[:2])
         raise InputError(f"all rows must have one shape and type, but some have {one} and some {other}")
@@ -103,7 +109,14 @@ def joined(parts: Sequence[Samples]) -> Samples:
         _stacked([part.x for part in parts]),
         np.concatenate([part.y for part in parts]),
         np.concatenate(clients) if clients else None,
+        parts[0].fields,
     )
+
+
+def check_fields(parts: Sequence[Samples]) -> None:
+    if len(forms := list(dict.fromkeys(part.fields for part in parts))) > 1:
+        one, other = ({name: (shape, dtype or "float") for name, shape, dtype in form} for form in forms[:2])
+        raise InputError(f"all rows must have the same inputs, but some have {one} and some {other}")
 
 
 def _stacked(inputs: list[Any]) -> Any:

@@ -33,6 +33,8 @@ def _task(instance: Instance) -> str:
     kind = "features" if instance.train.x.dtype.kind == "f" else "tokens"
     kind = f"sparse {kind}" if type(instance.train.x) is SparseRows else kind
     inputs = f"{' x '.join(map(str, instance.input_shape))} {kind}"
+    if len(instance.fields) > 1:
+        inputs = ", ".join(f"{name} ({' x '.join(map(str, shape or (1,)))})" for name, shape, _ in instance.fields)
     if instance.task == "regression":
         return f"regression from {inputs} to {instance.outputs:,} output{'s' * (instance.outputs > 1)}"
     names = [str(name) for name in (instance.class_names or ())[:12]]

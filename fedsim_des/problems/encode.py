@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError, unknown
-from fedsim_des.problems.dataset import Dataset, Needs, Raw, Samples
+from fedsim_des.problems.dataset import Dataset, Needs, Raw, Samples, check_fields
+from fedsim_des.problems.fields import are_pixels
 from fedsim_des.problems.instance import InputEncoding, Task
 from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.sparse import SparseRows, as_csr, is_sparse, stays_sparse
@@ -22,6 +23,7 @@ FILL_GAPS = "To fill in missing values, set 'impute' to median, mean or a number
 def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[int, ...] | None) -> Dataset:
     """Check `raw`, keep the given `classes`, and number the labels and clients from 0."""
     found = {"training": raw.train} | ({"test": raw.test} if raw.test is not None and raw.test.y.size else {})
+    _check_named(list(found.values()), needs, shape)
     parts = [_checked(rows, name, raw.train, needs.gaps) for name, rows in found.items()]
     client_names = raw.client_names
     if client_names is None and raw.train.client is not None:
@@ -39,18 +41,27 @@ def encode(raw: Raw, needs: Needs, classes: Sequence[Any] | None, shape: tuple[i
         labels, class_names = [_targets(part.y, needs.dtype) for part in parts], None
     else:
         labels, class_names = _classes([part.y for part in parts], tokens, raw.vocabulary)
+        if raw.class_names and min(class_names) >= 0:
+            class_names = [raw.class_names[label] for label in class_names]
     layout = _layout(parts[0].x, shape, needs.images)
     # Centring and filling work on a dense array.
     sparse = stays_sparse(parts[0].x) and len(layout.shape) == 1 and not (needs.unrounded or needs.gaps)
     inputs = (_inputs(part.x, "int64" if tokens else _precision(part.x, needs), sparse) for part in parts)
     train, *test = (
-        Samples(x if sparse else layout.arrange(x), y, part.client)
+        replace(part, x=x if sparse else layout.arrange(x), y=y)
         for x, y, part in zip(inputs, labels, parts, strict=True)
     )
     outputs = labels[0].shape[1] if class_names is None else len(class_names)
     names = client_names, class_names, raw.feature_names
     kind: Task = "classification" if task == "multilabel" else task
     return Dataset(train, kind, outputs, test[0] if test else None, None, *names, layout, kept, multilabel)
+
+
+def _check_named(parts: list[Samples], needs: Needs, shape: tuple[int, ...] | None) -> None:
+    check_fields(parts)
+    if len(fields := parts[0].fields) > 1 and (not needs.tokens or needs.unrounded or needs.gaps or shape):
+        cause = "do not go with 'standardize', 'impute' or 'shape'" if needs.tokens else "need a model that takes them"
+        raise InputError(f"a sample has several inputs ({', '.join(field.name for field in fields)}), which {cause}")
 
 
 def _checked(rows: Samples, name: str, train: Samples, gaps: bool) -> Samples:
@@ -74,7 +85,7 @@ def _checked(rows: Samples, name: str, train: Samples, gaps: bool) -> Samples:
             at = f"row {row}" + (f", column {', '.join(map(str, column))}" if column else "")
             advice = f". {FILL_GAPS}" if array == "x" and np.isnan(value) else ""
             raise InputError(f"the {name} {array} has {value} at {at} (counted from 0){advice}")
-    return Samples(x, y[:, 0] if y.shape[1:] == (1,) else y, rows.client)
+    return replace(rows, y=y[:, 0] if y.shape[1:] == (1,) else y)
 
 
 def _first_bad(values: Any, gaps: bool) -> tuple[int, ...]:
@@ -146,10 +157,6 @@ def _are_tokens(x: Any) -> bool:
     return x.dtype.kind in "iu" and x.dtype != np.uint8 and not is_sparse(x)
 
 
-def _are_pixels(x: Any) -> bool:
-    return x.dtype == np.uint8 and x.ndim > 2
-
-
 def _targets(y: NDArray, dtype: str) -> NDArray:
     if y.dtype.kind in "US":
         raise InputError(f"regression needs numbers as labels, but these are text, such as '{y.flat[0]}'")
@@ -190,7 +197,7 @@ def _inputs(x: Any, dtype: str, sparse: bool) -> Any:
     if stays_sparse(x):
         advice = "It would stay sparse without 'standardize', 'impute', 'shape' and a model for images"
     require_memory(0 if sparse else size * np.dtype(dtype).itemsize, what, advice)
-    if _are_pixels(x):
+    if are_pixels(x):
         return np.divide(x, 255, dtype=dtype, order="C")
     with np.errstate(over="raise"):
         try:
@@ -207,7 +214,7 @@ def _layout(x: Any, shape: tuple[int, ...] | None, images: bool) -> InputEncodin
         raise InputError(f"a sample has {math.prod(own):,} values, which do not fill {list(shape)}", ("shape",))
     if images and not shape:
         if len(own) == 3 and own[2] in (1, 3) and own[0] > 4:
-            return InputEncoding((own[2], *own[:2]), _are_pixels(x), channels_last=True)
+            return InputEncoding((own[2], *own[:2]), are_pixels(x), channels_last=True)
         side = math.isqrt(math.prod(own))
         shape = (1, *own) if len(own) == 2 else (1, side, side) if own == (side * side,) else None
-    return InputEncoding(shape or own or (1,), _are_pixels(x))
+    return InputEncoding(shape or own or (1,), are_pixels(x))

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.problems.fields import Fields
+
 Task = Literal["classification", "regression", "quadratic"]
 
 
@@ -84,6 +86,8 @@ class Instance:
     """Whether each of the `outputs` is a label of its own, which a row has or lacks."""
     ignored: int = -100
     """The loss's `ignore_index`: a label that marks padding, as -100 always does."""
+    fields: Fields = ()
+    """If samples are dicts, the values that a row of `x` holds."""
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,5 @@
 """The models that a scenario can name. Built-in ones know their size without torch."""
 
-import copy
 import inspect
 from contextlib import AbstractContextManager
 from itertools import pairwise
@@ -11,6 +10,7 @@ from pydantic import field_validator
 
 from fedsim_des.core.options import Component, Count, plain
 from fedsim_des.core.usercode import check_keywords, reference_to, seeded_globals
+from fedsim_des.problems.templates import copy_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -26,6 +26,9 @@ class Architecture(Component, family="model"):
     tasks: ClassVar[tuple[str, ...]] = ("classification", "regression")
     flat_input: ClassVar[bool] = False
     """Whether each sample is flattened before the module sees it."""
+
+    probe_rows: ClassVar[int] = 37
+    """The samples on which it is tried under the default loss."""
 
     def layers(self, input_shape: Shape, outputs: int) -> list[Layer]:
         """The layers in order. Raises ValueError if the model cannot take such data."""
@@ -145,7 +148,14 @@ def _convolutional(input_shape: Shape, stages: list[tuple[int, int]], *widths: i
     return layers + _dense(channels * prod(sides), *widths)
 
 
-class UserModel(Architecture):
+class ModuleModel(Architecture):
+    """A model that is known only by the module that it builds. For a dict, `input_shape` has each value's shape."""
+
+    only_scores: ClassVar[bool] = False
+    """Whether the user's loss, too, gets just the scores of all that the module returns."""
+
+
+class UserModel(ModuleModel):
     """The user's function of `(input_shape, outputs)`, `nn.Module` class or `nn.Module`."""
 
     code: Any
@@ -171,7 +181,7 @@ class UserModel(Architecture):
         from torch import nn
 
         if self._is_module:
-            return copy.deepcopy(self.code)
+            return copy_of(self.code)
         wanted = [
             name
             for name, parameter in inspect.signature(self.code).parameters.items()
@@ -187,9 +197,8 @@ class UserModel(Architecture):
         except Exception as error:
             call = ", ".join(f"{name}={value!r}" for name, value in (given | self.options).items())
             hint = ", where input_shape is a tuple: the number of inputs is math.prod(input_shape)"
-            raise ValueError(
-                f"called with ({call}){hint * ('input_shape' in given)}. It raised {type(error).__name__}: {error}"
-            ) from error
+            hint *= isinstance(given.get("input_shape"), tuple)
+            raise ValueError(f"called with ({call}){hint}. It raised {type(error).__name__}: {error}") from error
         if not isinstance(module, nn.Module):
             raise ValueError(f"it must return an nn.Module, and returned {type(module).__name__}")
         return module

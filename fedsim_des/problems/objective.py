@@ -3,21 +3,26 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.layout import Layout
-from fedsim_des.core.options import Component, Options, UserCode
-from fedsim_des.core.usercode import load_attribute
+from fedsim_des.core.options import Component, Options, UserCode, plain
+from fedsim_des.core.streams import stream
+from fedsim_des.core.usercode import Loading, current_loading, load_attribute
+from fedsim_des.problems.augmentations import Augmentation
+from fedsim_des.problems.calling import give_scores, take_fields
 from fedsim_des.problems.criterion import Criterion, Score, check_broadcast, ignore_index, per_sample
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.metrics import BUILT_IN, built_in_for
-from fedsim_des.problems.models import Architecture, UserModel, seeded, trainable, travelling_buffers
+from fedsim_des.problems.models import Architecture, ModuleModel, UserModel, seeded, trainable, travelling_buffers
 from fedsim_des.problems.outputs import check_outputs
 from fedsim_des.problems.padding import PADDING, is_real
+from fedsim_des.problems.templates import Template, copy_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -107,6 +112,15 @@ class Objective(Options):
     """A list of `auroc`, `f1`, `balanced_accuracy`, `perplexity`, `mae` and `r2`; or, also within that list, a name to
     a function of (outputs, targets) that gives a number for each sample, or one for a whole split.
     They are reported as `train_<name>`, `test_<name>` and `validation_<name>`."""
+    augment: Augmentation | None = None
+    """`crop_flip`, or a function of a batch of inputs. It is drawn anew for each minibatch, in training only."""
+
+    _loading: Loading = PrivateAttr(default_factory=Loading)
+
+    @model_validator(mode="after")
+    def _of_this_loading(self) -> Self:
+        self._loading = Loading(f"{current_loading().name} {id(getattr(self.model, 'code', None))}")
+        return self
 
     @field_validator("loss")
     @classmethod
@@ -141,7 +155,7 @@ class Objective(Options):
         width = np.dtype(self.dtype).itemsize
         if instance.task == "quadratic":
             return Layout({"weight": instance.input_shape[-1:]}, width)
-        if not isinstance(self.model, UserModel):
+        if not isinstance(self.model, ModuleModel):
             return Layout(self.model.parameters(instance.input_shape, instance.outputs), width)
         module = self.module(instance)
         buffers = travelling_buffers(module)
@@ -149,15 +163,45 @@ class Objective(Options):
         return Layout(shapes[0], width, shapes[1], sum(each.nbytes for each in buffers.values()))
 
     def module(self, instance: Instance, seed: int = 0) -> "nn.Module":
-        """A fresh module, as this seed initialises it."""
+        """A fresh module, as this seed initialises it. Its frozen parameters are seed 0's, and are shared."""
+        build, template = partial(self._build, instance, seed), self.template(instance)
+        return template.for_seed(seed, build) if template else build()
+
+    def template(self, instance: Instance) -> Template | None:
+        """None for a built-in model, which is quick to build and has no frozen part."""
+        if not isinstance(self.model, ModuleModel):
+            return None
+        data = instance.input_shape, instance.outputs, instance.fields, self.dtype
+        key = self._loading.name, repr(plain(self.model)), self._wants_scores, *data
+        return Template.of(key, partial(self._build, instance, 0))
+
+    def _build(self, instance: Instance, seed: int) -> "nn.Module":
         import torch
 
-        dtype = getattr(torch, self.dtype)
+        fields, opaque = instance.fields, isinstance(self.model, ModuleModel)
+        shape: Any = {field.name: field.shape for field in fields} if len(fields) > 1 else instance.input_shape
         with seeded(seed):
-            module = self.model.build(instance.input_shape, instance.outputs).to("cpu", dtype)
+            module = self.model.build(shape, instance.outputs).to("cpu", getattr(torch, self.dtype))
+            if fields and opaque:
+                take_fields(module, fields)
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):
                 module.eval()(self.probe(instance)[0])
+            if opaque and self._wants_scores and self._returns_several(module, instance):
+                give_scores(module)
         return module
+
+    @property
+    def _wants_scores(self) -> bool:
+        """A loss of the user's own gets all that the module returns."""
+        from fedsim_des.problems.torch_losses import is_torchs
+
+        loss = self.loss() if isinstance(self.loss, type) else self.loss
+        return loss is None or is_torchs(loss) or cast(ModuleModel, self.model).only_scores
+
+    def _returns_several(self, module: "nn.Module", instance: Instance) -> bool:
+        with suppress(Exception):  # `check` says what is wrong with the model.
+            return not hasattr(copy_of(module).train()(self.probe(instance)[0][:2]), "shape")
+        return False
 
     @property
     def pools_rows(self) -> bool:
@@ -167,7 +211,7 @@ class Objective(Options):
     def criterion(self, instance: Instance) -> Criterion:
         """The loss and the accuracy, for this model on such data."""
         criterion = Criterion(instance.task)
-        if self.loss or isinstance(self.model, UserModel):
+        if self.loss or isinstance(self.model, ModuleModel):
             import torch
 
             with seeded(0), torch.enable_grad():
@@ -191,7 +235,7 @@ class Objective(Options):
     def check(self, instance: Instance) -> None:
         """Raise InputError if the model, the loss or a metric does not fit the data."""
         if instance.task == "quadratic":
-            for key in ("model", "loss", "metrics"):
+            for key in ("model", "loss", "metrics", "augment"):
                 if getattr(self, key) != getattr(Objective.model_validate({}), key):
                     raise InputError(f"quadratic data defines its own model and loss: remove '{key}'", ("problem", key))
             return
@@ -207,7 +251,10 @@ class Objective(Options):
         for metric in sorted(self.metrics.keys() - self.own_metrics.keys() - set(built_in_for(instance))):
             message = f"{metric} is no metric of {instance.task}; if the data is for something else, set its `task`"
             raise InputError(message, ("problem", "metrics"))
-        if isinstance(self.model, UserModel) or self.loss or self.own_metrics:
+        if self.augment:
+            x = instance.train.x[instance.train.rows[:4]]
+            _attempt("augment fails", ("augment",), self.augment.apply, x, instance.fields, stream(0, "augment"))
+        if isinstance(self.model, ModuleModel) or self.loss or self.own_metrics:
             with seeded(0):
                 self._check_code(instance, name)
 
@@ -215,7 +262,7 @@ class Objective(Options):
         if instance.task not in self.model.tasks:
             other = "linear" if instance.task == "regression" else "logistic"
             raise ValueError(f"the data is for {instance.task}; use '{other}'")
-        if not isinstance(self.model, UserModel):
+        if not isinstance(self.model, ModuleModel):
             if instance.is_sequential:
                 raise ValueError("tokens and sequences of labels need a model of your own")
             if instance.multilabel and self.model.kind == "binary_logistic":
@@ -227,8 +274,14 @@ class Objective(Options):
     def _check_code(self, instance: Instance, name: str) -> None:
         x, y = self.probe(instance)
         cause = f"{name} fails on a batch of shape {tuple(x.shape)}"
-        module = self.module(instance)
+        if len(instance.fields) > 1:
+            cause = f"{name} fails on a batch of {', '.join(field.name for field in instance.fields)}"
+        module, template = self.module(instance), self.template(instance)
+        base = template and template.base_name
         outputs = _attempt(cause, ("model",), module.train(), x.clone())
+        if template and base and base != template.hash_base():
+            message = f"{name} changes a frozen parameter as it runs, and all clients share those: make it a buffer"
+            raise InputError(message, ("problem", "model"))
         if self.loss is None:
             cause = f"the outputs of {name} do not fit the targets"
             _attempt(cause, ("model",), check_outputs, outputs, y, instance)
@@ -248,7 +301,8 @@ class Objective(Options):
         import torch
 
         y = instance.train.y
-        rows = instance.train.rows[np.linspace(0, len(instance.train.rows) - 1, 37).astype(int)]
+        count = Architecture.probe_rows if self.loss else self.model.probe_rows
+        rows = instance.train.rows[np.linspace(0, len(instance.train.rows) - 1, count).astype(int)]
         if instance.task == "classification":  # With padding if there is any, and with the last class.
             rows[[1, -2]] = np.array([y.argmin(), y.argmax()]) // y[0].size
         x = torch.from_numpy(instance.train.x[rows])

@@ -45,8 +45,12 @@ def parts_of(outputs: Any) -> list[Any]:
 
 
 def scores_in(outputs: Any) -> "Tensor":
-    """They come first if the model returns several things."""
-    return outputs if hasattr(outputs, "shape") else parts_of(outputs)[0]
+    """If the model returns several things: its `logits`, or else the first that is more than one number."""
+    if hasattr(outputs, "shape"):
+        return outputs
+    logits = outputs.get("logits") if isinstance(outputs, dict) else getattr(outputs, "logits", None)
+    parts = parts_of(outputs if logits is None else logits)
+    return next((part for part in parts if getattr(part, "ndim", 0)), parts[0])
 
 
 def with_scores(outputs: Any, scores: "Tensor") -> Any:
@@ -89,7 +93,7 @@ def ends_in(outputs: "Tensor") -> str:
 def check_outputs(outputs: Any, targets: "Tensor", instance: Instance) -> None:
     """Raise ValueError unless the default loss can take them."""
     if not hasattr(outputs, "shape"):
-        raise ValueError(f"it returns a {type(outputs).__name__}; return one tensor, or give your own `loss`")
+        raise ValueError(f"it returns a {type(outputs).__name__}; return a tensor, alone or first in a tuple or dict")
     shapes = f"their shapes are {tuple(outputs.shape)} and {tuple(targets.shape)}"
     found, wanted = ([size for size in tensor.shape if size != 1] for tensor in (outputs, targets))
     if instance.multilabel and outputs.numel() != targets.numel():

@@ -14,7 +14,7 @@ from fedsim_des.problems.counting import Ints, stratified
 from fedsim_des.problems.dataset import Dataset, Needs, Samples
 from fedsim_des.problems.instance import Instance, Split
 from fedsim_des.problems.memory import require_memory
-from fedsim_des.problems.models import UserModel, seeded
+from fedsim_des.problems.models import ModuleModel, seeded
 from fedsim_des.problems.objective import Objective
 from fedsim_des.problems.padding import PADDING
 from fedsim_des.problems.partitions import Iid, Natural, Partition
@@ -124,6 +124,7 @@ class Problem(Objective):
             moments=moments,
             origin=data.origin(),
             multilabel=data.multilabel,
+            fields=data.train.fields,
         )
         if not sizes.all():
             # No count in the text, so that a study of many seeds says it once.
@@ -141,7 +142,7 @@ class Problem(Objective):
         task = self.model.tasks[0] if len(self.model.tasks) == 1 else None
         images = self.model.kind in ("lenet5", "cnn")
         unrounded = isinstance(self.data, Stored) and self.data.standardize
-        return Needs(self.dtype, task, isinstance(self.model, UserModel), images, unrounded)  # type: ignore[arg-type]
+        return Needs(self.dtype, task, isinstance(self.model, ModuleModel), images, unrounded)  # type: ignore[arg-type]
 
     def _dataset(self, clients: int, seed: int, ignored: int) -> Dataset:
         if isinstance(self.data, Stored) and (source := self.data.for_run(clients, seed)):

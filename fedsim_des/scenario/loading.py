@@ -14,7 +14,7 @@ import numpy as np
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
-from fedsim_des.core.usercode import locate
+from fedsim_des.core.usercode import locate, one_loading
 from fedsim_des.scenario.document import Map, read_file, read_value
 from fedsim_des.scenario.editing import as_map, assign, merge
 from fedsim_des.scenario.messages import Origin
@@ -45,6 +45,7 @@ class Point:
         return [name for name, own in self.methods.items() if Algorithm.find(own["algorithm"]).self_contained]
 
 
+@one_loading()
 def load(source: Source, overrides: Overrides = ()) -> list[Point]:
     """Every point of a scenario, validated. Without a sweep there is one."""
     data, name = _read(source)

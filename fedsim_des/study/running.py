@@ -32,6 +32,7 @@ from fedsim_des.study.planning.plan import Case, Plan
 from fedsim_des.study.planning.study import Study
 from fedsim_des.study.planning.tuning import Search
 from fedsim_des.study.storing import continuing
+from fedsim_des.study.storing.bases import keep_bases
 from fedsim_des.study.storing.folder import (
     DifferentStudyError,
     FolderWriter,
@@ -137,6 +138,7 @@ class Runner:
         if self._tuned:
             # Opening the folder refuses a different study, which must happen before any trial is run in it.
             FolderWriter(path, self._outline())
+            keep_bases(path, self._outline().setups)
             verdicts = self._tune(path)
         cases, notes = [], []
         for index, search in enumerate(searches):
@@ -147,6 +149,7 @@ class Runner:
             cases.append(search.case(chosen))
         folder = FolderWriter(path, self._plan(cases, self.study.scenario.seeds))
         folder.add_notes(notes)
+        keep_bases(path, folder.plan.setups)
         self._complete(folder, self.study.scenario.name, "", events)
         for index, rows in verdicts.items():
             case = cases[index]

@@ -1,12 +1,11 @@
 """Images in the memory layout in which convolution and pooling are quickest."""
 
-import copy
-
 import torch
 
 from fedsim_des.engine.accelerators.shortcuts import Shortcuts
 from fedsim_des.engine.backend import Context, UnsuitedError
 from fedsim_des.engine.reference.modules import Trial
+from fedsim_des.problems.templates import copy_of
 
 
 class ChannelsLast(Shortcuts):
@@ -18,7 +17,7 @@ class ChannelsLast(Shortcuts):
             raise UnsuitedError
         try:
             with torch.no_grad():
-                copy.deepcopy(trial.module)(trial.x.clone(memory_format=self.memory_format))
+                copy_of(trial.module)(trial.x.clone(memory_format=self.memory_format))
         except RuntimeError as error:  # As from `x.view`.
             raise UnsuitedError from error
         super().__init__(context)

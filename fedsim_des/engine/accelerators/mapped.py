@@ -1,6 +1,5 @@
 """Autograd for many lanes at once, through `vmap`. It pays for small modules, whose time goes to calling torch."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 
@@ -18,6 +17,7 @@ from fedsim_des.engine.reference.autograd import write
 from fedsim_des.engine.reference.modules import Trial, batch_norms
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.models import trainable, travelling_buffers
+from fedsim_des.problems.templates import copy_of
 
 _MOST_VALUES = 2**17
 """The numbers in one lane's step above which a loop is as quick on a CPU."""
@@ -36,7 +36,7 @@ class Mapped(Blockwise):
         slow = batch_norms(trial.module) or any(isinstance(part, _CONVOLUTIONS) for part in trial.module.modules())
         if slow or trial.random or travelling_buffers(trial.module) or self.criterion.whole:
             raise UnsuitedError
-        self.size, self.module = trial.size, copy.deepcopy(trial.module).to(self.arrays.device).train()
+        self.size, self.module = trial.size, copy_of(trial.module).to(self.arrays.device).train()
         self.names = list(trainable(self.module))
         x, y = (part.to(self.arrays.device).expand(2, *part.shape) for part in (trial.x, trial.y))
         parts = [torch.stack([parameter.detach()] * 2) for parameter in trainable(self.module).values()]

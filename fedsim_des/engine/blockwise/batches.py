@@ -1,6 +1,6 @@
 """Gathering the minibatches that a block of jobs reads. `draws` says which rows they are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle, groupby, repeat
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsim_des.engine.arrays import Array, Arrays
 from fedsim_des.engine.blockwise.primitives import Batch, Primitives
-from fedsim_des.engine.draws import Indices, calls, positions
+from fedsim_des.engine.draws import Indices, calls, job_bits, positions
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.sparse import SparseRows
 
@@ -50,7 +50,7 @@ class Batches:
     """(steps or 1, lanes, width), unless all are 1. See `Criterion`."""
 
     def __init__(self, backend: Primitives, tasks: Sequence[Task]) -> None:
-        self.backend, self.arrays = backend, backend.arrays
+        self.backend, self.arrays, self.tasks = backend, backend.arrays, tasks
         self.calls = [calls(task) for task in tasks]
 
     def phases(self) -> Iterator[Phase]:
@@ -72,8 +72,24 @@ class Batches:
                 last = min(self.calls[lanes - 1], first + _PHASE)
                 span = slice(first, last) if len(real) > 1 else slice(1)
                 steps = self._steps(first, last, weights[span, :lanes], self.filled[span, 0])
+                if self.backend.objective.augment:
+                    steps = map(self._augmented, range(first, last), steps)
                 yield Phase(lanes, real[span, :lanes], steps)
                 first = last
+
+    def _augmented(self, step: int, pieces: Iterable[Batch]) -> list[Batch]:
+        """Each lane's minibatch is changed as a whole, so that its block and its pieces make no difference."""
+        pieces, augment, arrays = list(pieces), self.backend.objective.augment, self.arrays
+        assert augment is not None
+        x = np.concatenate([arrays.get(piece.x) for piece in pieces], 1)
+        lanes = len(pieces[0].weights)
+        x = x if len(x) == lanes else x.repeat(lanes, 0)
+        for task, own, filled in zip(self.tasks, x, self.filled[step % len(self.filled)], strict=False):
+            if filled:
+                rng = np.random.Generator(job_bits(task, "augment", step))
+                own[:filled] = augment.apply(own[:filled].copy(), task.instance.fields, rng)
+        parts = np.split(x, np.cumsum([piece.x.shape[1] for piece in pieces[:-1]], dtype=int), 1)
+        return [piece._replace(x=arrays.put(part)) for piece, part in zip(pieces, parts, strict=True)]
 
     def _weigh(self, tasks: Sequence[Task], rows: Callable[[int], Indices]) -> None:
         """Look up the masses, given each lane's rows as (steps or 1, width)."""

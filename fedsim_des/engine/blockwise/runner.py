@@ -26,7 +26,8 @@ class Blockwise(Primitives):
             return _KINDS[type(members[0].work)](self, members)
 
         planned = self.plan(tasks)
-        heavy = any(self.heavy(block.width) for block in planned)
+        alone = self.objective.augment is not None and self.objective.augment.uses_globals
+        heavy = not alone and any(self.heavy(block.width) for block in planned)
         results: list[Result | None] = [None] * len(tasks)
         for block, found in zip(planned, share(compute, planned, heavy), strict=True):
             for index, result in zip(block.members, found, strict=True):

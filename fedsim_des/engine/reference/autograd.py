@@ -1,6 +1,5 @@
 """The backend that defines every gradient: autograd on the module itself, for one job at a time."""
 
-import copy
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,6 +18,7 @@ from fedsim_des.engine.reference.modules import Trial, batch_norms, flat_buffers
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.models import trainable, travelling_buffers
 from fedsim_des.problems.sparse import SparseRows
+from fedsim_des.problems.templates import copy_of
 
 Gradients = Sequence[Tensor | None]
 """One for each parameter; None for one that has no part in the loss."""
@@ -28,7 +28,7 @@ class _Copy(threading.local):
     """A thread's own module."""
 
     def __init__(self, template: nn.Module, device: Any) -> None:
-        self.module = copy.deepcopy(template).to(device).train()
+        self.module = copy_of(template).to(device).train()
         self.parameters = list(trainable(self.module).values())
         self.names = list(travelling_buffers(self.module))
         self.momenta = {layer: layer.momentum for layer in norms(self.module)}

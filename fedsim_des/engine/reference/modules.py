@@ -1,6 +1,5 @@
 """What the engine needs to know of a module, and its buffers as one vector."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from fedsim_des.core.work import Buffers
 from fedsim_des.engine.backend import Context
 from fedsim_des.problems.models import seeded, trainable, travelling_buffers
+from fedsim_des.problems.templates import copy_of, frozen
 
 
 class Trial:
@@ -23,12 +23,15 @@ class Trial:
         self.shapes = [parameter.shape for parameter in trainable(self.module).values()]
         self.size = sum(shape.numel() for shape in self.shapes)
         kept: list[int] = []
+        base = {tensor.untyped_storage().data_ptr() for tensor in frozen(self.module).values()}
 
         def keep(tensor: Tensor) -> Tensor:
-            kept.append(tensor.numel())
+            kept.append(
+                0 if base and not tensor.is_sparse and tensor.untyped_storage().data_ptr() in base else tensor.numel()
+            )
             return tensor
 
-        module = copy.deepcopy(self.module).train()
+        module = copy_of(self.module).train()
         with seeded(0), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             before = torch.get_rng_state()
             context.criterion(outputs := module(self.x.clone()), self.y)

@@ -3,10 +3,9 @@
 import inspect
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
-from uuid import uuid4
 
 import cloudpickle
 import numpy as np
@@ -14,22 +13,17 @@ from pydantic import PrivateAttr
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import plain
-from fedsim_des.core.usercode import check_keywords, locate, reference_to, seeded_globals
+from fedsim_des.core.usercode import Loading, check_keywords, locate, reference_to, seeded_globals
 from fedsim_des.problems.dataset import Raw, Samples, joined
+from fedsim_des.problems.fields import packed
 from fedsim_des.problems.sources.arrays import as_array, as_inputs, from_named_arrays
 from fedsim_des.problems.sources.base import DataSource, Stored
+from fedsim_des.problems.sources.items import LABELS, is_streamed, labelled, stacked
 
 _FORMS = (
     "a list, dict or generator with an (x, y) pair or a Dataset for each client; one pair of arrays (x, y); "
     "one Dataset; or {'train': ..., 'test': ...} with any of these"
 )
-
-
-@dataclass
-class _Loading:
-    """One loading of a scenario. Code can read anything, so what it gave is not trusted at the next one."""
-
-    name: str = field(default_factory=lambda: uuid4().hex, compare=False)
 
 
 class OwnData(Stored):
@@ -42,7 +36,7 @@ class OwnData(Stored):
     options: dict[str, Any] = {}  # noqa: RUF012
     """Keyword arguments for the code. A `path` is relative to the scenario file."""
 
-    _loading: _Loading = PrivateAttr(default_factory=_Loading)
+    _loading: Loading = PrivateAttr(default_factory=Loading)
     _run: dict[str, int] = PrivateAttr(default_factory=dict)
 
     @classmethod
@@ -122,59 +116,56 @@ def _as_raw(data: Any) -> Raw:
     return Raw(_split(splits["train"], position), test, None if clients is None else list(clients))
 
 
-def _is_streamed(data: Any) -> bool:
-    return any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
-
-
 def _yields_clients(data: Any) -> bool:
-    return isinstance(data, Iterator) and not _is_streamed(data)
+    return isinstance(data, Iterator) and not is_streamed(data)
+
+
+def _are_columns(data: Any) -> bool:
+    """Whether it is a dict of the arrays of the inputs and of the labels."""
+    return isinstance(data, Mapping) and any(hasattr(data.get(key), "shape") for key in LABELS)
 
 
 def _per_client(data: Any) -> Mapping[Any, Any] | None:
+    if _are_columns(data):
+        return None
     return dict(enumerate(data)) if isinstance(data, list) else data if isinstance(data, Mapping) else None
 
 
 def _split(data: Any, position: dict[Any, int]) -> Samples:
     if (clients := _per_client(data)) is None:
-        if isinstance(data, tuple) and not (data and hasattr(data[0], "shape")):
+        if isinstance(data, tuple) and not (data and (hasattr(data[0], "shape") or isinstance(data[0], Mapping))):
             raise InputError(f"a tuple must be a pair of arrays. Expected {_FORMS}")
         return _rows(data, "the data")
     parts = ((position.get(name, -1), _rows(part, f"client {name!r}")) for name, part in clients.items())
-    filled = [Samples(rows.x, rows.y, np.full(len(rows.y), place)) for place, rows in parts if len(rows.y)]
+    filled = [replace(rows, client=np.full(len(rows.y), place)) for place, rows in parts if len(rows.y)]
     if not filled:
         raise InputError("no client has any rows")
     return joined(filled)
 
 
 def _rows(data: Any, owner: str) -> Samples:
-    if isinstance(data, Mapping) and data.keys() == {"x", "y"}:
-        data = data["x"], data["y"]
+    if isinstance(data, Mapping):
+        data = labelled(data, owner)
     elif not isinstance(data, tuple | list):
         data = _stacked(data, owner)
     if len(data) != 2:
         raise InputError(f"{owner} has {len(data)} parts, not x and y. Expected {_FORMS}")
-    x, y = as_inputs(data[0]), as_array(data[1])
+    inputs, y = data[0], as_array(data[1])
+    named = isinstance(inputs, Mapping)
+    x, fields = packed({key: as_array(inputs[key]) for key in inputs}) if named else (as_inputs(inputs), ())
     if not x.ndim or not y.ndim or x.shape[0] != len(y):
         raise InputError(f"{owner} needs one y for each row of x, but their shapes are {x.shape} and {y.shape}")
-    return Samples(x, y)
+    return Samples(x, y, fields=fields)
 
 
 def _stacked(dataset: Any, owner: str) -> Any:
-    """Read a Dataset through once, so any random transform in it is drawn once."""
     if type(dataset).__name__ == "TensorDataset":
         return dataset.tensors
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    streamed = _is_streamed(dataset)
-    if not (indexed or streamed) or hasattr(dataset, "shape") or isinstance(dataset, str):
+    array = hasattr(dataset, "shape") and not hasattr(dataset, "features")  # Hugging Face's Dataset has both.
+    if not (indexed or is_streamed(dataset)) or array or isinstance(dataset, str):
         raise InputError(f"{owner} is of type {type(dataset).__name__}. Expected {_FORMS}")
-    x: list[Any] = []
-    y: list[Any] = []
-    for item in dataset if streamed else map(dataset.__getitem__, range(len(dataset))):
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(f"item {len(x)} of {owner} is not a pair (x, y)")
-        x.append(as_array(item[0]))
-        y.append(as_array(item[1]))
-    return x, y
+    return stacked(dataset, owner)
 
 
 DataSource.wrapper = OwnData

@@ -67,7 +67,7 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
         done.notes, done.computed_by = notes + driver.engine.notes, sorted(driver.engine.used)
     if driver.finished:
         done.runs = [run.row for run in driver.runs if run.row]
-        done.models = _final_models(driver)
+        done.models = _final_models(driver, case.setup.base_name)
         encoded = cache(origin_files)  # Seeds may share an instance.
         done.origins = {
             run.seed: encoded(run.simulation.instance) for run in driver.runs if run.seed in group.describes
@@ -119,12 +119,16 @@ def _drive(
                 reported = now
 
 
-def _final_models(driver: Driver) -> dict[int, bytes]:
+def _final_models(driver: Driver, base: str | None) -> dict[int, bytes]:
     if (engine := driver.engine) is None:
         return {run.seed: safetensors.numpy.save(run.own_model) for run in driver.runs if run.own_model}
+    # On another kind of machine, a random base may differ in its last bits from the one that the folder holds.
+    template = engine.objective.template(engine.instance)
+    about = {"base": base} if base and template and template.base_name == base else None
+    models = {run.seed: run.simulation.model for run in driver.runs}
     return {
-        run.seed: safetensors.numpy.save(engine.state_dict(run.simulation.model.x, run.simulation.model.buffers))
-        for run in driver.runs
+        seed: safetensors.numpy.save(engine.state_dict(model.x, model.buffers, base=not about), about)
+        for seed, model in models.items()
     }
 
 

@@ -51,6 +51,9 @@ class Setup:
     notes: tuple[str, ...]
     operations: Operations | None = None
     """The model's, if some group's compute follows it."""
+    base_name: str | None = None
+    """A hash of the model's frozen parameters, if it has any."""
+    base_bytes: int = 0
 
     @property
     def light(self) -> bool:
@@ -139,7 +142,9 @@ def prepare(point: Point, timing_only: bool) -> Setup:
     names = {key: _listed(getattr(instance, key, None)) for key in ("class_names", "feature_names")}
     metrics = () if timing_only else metrics
     notes = (*fleet.notes, *(_OWN_METRICS.format(name) for name in point.self_contained if not all_own))
-    return Setup(point.values, scenario, setting, metrics, known, data_bytes, columns, names, notes, operations)
+    template = problem.template(instance) if problem and instance and not timing_only else None
+    base = (template.base_name, template.base_bytes) if template else ()
+    return Setup(point.values, scenario, setting, metrics, known, data_bytes, columns, names, notes, operations, *base)
 
 
 def _listed(names: Sequence[Any] | None) -> list[Any] | None:

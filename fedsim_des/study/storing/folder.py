@@ -115,7 +115,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(exist_ok=True)
     # Readers of a Parquet folder pass over names that start with a dot.
     temporary = path.with_name(f".{path.name}.tmp")
@@ -128,7 +128,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    with _replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -136,7 +136,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def link(source: Path, path: Path) -> None:
     """Give a file a second name, or copy it where the file system has no links. No file is ever changed in place."""
-    with _replacing(path) as temporary:
+    with replacing(path) as temporary:
         try:
             os.link(source, temporary)
         except OSError:

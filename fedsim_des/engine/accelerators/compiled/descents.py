@@ -43,6 +43,8 @@ class Compiled(Backend):
         super().__init__(context)
         if self.xp is not np or self.objective.dtype != "float32" or self.objective.loss or self.objective.penalty:
             raise UnsuitedError
+        if self.objective.augment:
+            raise UnsuitedError
         fused = context.once(Fused)
         kinds = [type(layer) for layer in fused.layers]
         if context.instance.multilabel or kinds != [layers.Dense, layers.ReLU] * (len(kinds) // 2) + [layers.Dense]:

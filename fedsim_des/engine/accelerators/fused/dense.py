@@ -15,7 +15,7 @@ from fedsim_des.engine.blockwise.primitives import Batch, Stack, spans
 from fedsim_des.engine.blockwise.runner import Blockwise
 from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.models import Layer, UserModel, seeded
+from fedsim_des.problems.models import Layer, ModuleModel, seeded
 from fedsim_des.problems.objective import Objective
 
 _CACHES = (3 * 2**19, 12 * 2**20)
@@ -116,7 +116,7 @@ def _chain(context: Context) -> list[Layer]:
     objective, instance = context.objective, context.instance
     if instance.task == "quadratic":
         return []
-    if not isinstance(objective.model, UserModel):
+    if not isinstance(objective.model, ModuleModel):
         return objective.model.layers(instance.input_shape, instance.outputs)
     from fedsim_des.engine.accelerators.fused.tracing import chain_of
 

@@ -115,7 +115,7 @@ class Sparse(Fused):
     descent = LazyDescent
 
     def __init__(self, context: Context) -> None:
-        if type(context.instance.train.x) is not SparseRows or context.arrays.xp is not np:
+        if type(context.instance.train.x) is not SparseRows or context.arrays.xp is not np or context.objective.augment:
             raise UnsuitedError
         super().__init__(context)
         units, inputs = self.shapes[0]
