@@ -122,7 +122,7 @@ class Algorithm(Component, family="algorithm"):
             cause = f"{self.describe()['algorithm']} adds up replies that were asked for apart, and share no masks"
             raise InputError(f"{cause}: `secure_aggregation` needs rounds such as fedavg's", ("secure_aggregation",))
         if seams.secure and seams.up:
-            cause = "masks fill every entry, so `secure_aggregation` cannot carry what `compression` makes"
+            cause = "`secure_aggregation` adds whole numbers on one grid, and what `compression` makes is decoded alone"
             raise InputError(f"{cause}: lower its `bits` instead", ("secure_aggregation",))
 
     def as_run(self) -> Any:
@@ -134,6 +134,10 @@ class Algorithm(Component, family="algorithm"):
 
     def check(self, setting: Setting) -> None:
         """Raise `InputError` if this method cannot work in the study."""
+
+    def caveats(self, setting: Setting) -> list[str]:
+        """What a reader of its results should know, and would not expect from its options."""
+        return []
 
     def reads_numbers(self) -> bool:
         """Whether its contacts depend on the replies' values; if so, it cannot run timing-only."""

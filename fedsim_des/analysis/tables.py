@@ -112,6 +112,8 @@ def _caption(comparison: Comparison, rows: list[list[str]], lost: bool) -> str:
     caption += (
         "Geometric means over seeds [95% interval]" + "; a final metric is a median" * bool(comparison.metric) + "."
     )
+    if "epsilon" in comparison.rows and comparison.rows["epsilon"].notna().any():
+        caption += " Epsilon is the worst-off client's in the worst seed, at the method's `privacy.delta`."
     if comparison.target and not comparison.folder.manifest.get("exact_targets"):
         caption += " Intervals include the gaps between evaluations."
     if comparison.target and comparison.best["at_start"] and not comparison.all_at_start:

@@ -15,6 +15,10 @@ ORDERS = np.array([*np.arange(2, 7, 0.5), *np.arange(7, 10, 0.25), *range(10, 21
 """The orders of Renyi divergence that are tracked."""
 KNOTS = 16
 """The library is asked at this many rates in each decade, as an answer takes longer than a small round."""
+STEEP = 0.02
+"""The highest rate at which it is asked for fractional orders. Above, its series are long and gain a few percent."""
+OUTDONE = 25
+"""An order cannot be the best if one round costs this much over a lower one's, in the units of `log(1 / delta)`."""
 _PADDED = np.array([1.1, *ORDERS, 1024])
 """The library warns if the best order is its first or last, so those two are given no bound."""
 
@@ -63,8 +67,12 @@ class Exposure:
         self.rounds.setdefault(rate, np.zeros(size, np.int32))[rows] += 1
 
     def epsilon(self, noise: float, delta: float) -> float:
-        divergences = np.array([_divergences(rate, noise) for rate in self.rounds])
-        return _renyi_epsilon((np.array(list(self.rounds.values())).T @ divergences).max(0), delta)
+        # In batches: a large fleet has thousands of rates, and one array of them all takes hundreds of megabytes.
+        spent = sum(
+            np.array([self.rounds[rate] for rate in rates]).T @ [_divergences(rate, noise) for rate in rates]
+            for rates in ([*self.rounds][first : first + 128] for first in range(0, len(self.rounds), 128))
+        )
+        return _renyi_epsilon(np.max(spent, axis=0), delta)
 
 
 def least_noise(epsilon_at: Callable[[float], float], epsilon: float) -> float | None:
@@ -114,6 +122,15 @@ def _divergences(rate: float, noise: float) -> NDArray[np.float64]:
 
 @lru_cache(4096)
 def _log_moments(rate: float, noise: float) -> NDArray[np.float64]:
+    """Bounds for all orders. They are convex in the order too, and never above those of a rate of 1."""
     from opacus.accountants.analysis.rdp import compute_rdp
 
-    return compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=ORDERS.tolist()) * (ORDERS - 1)
+    asked: dict[float, float] = {}
+    beyond = math.inf
+    for order in (ORDERS if rate <= STEEP else ORDERS[ORDERS % 1 == 0]).tolist():
+        asked[order] = divergence = compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=order)
+        if divergence > beyond:
+            break
+        beyond = min(beyond, divergence + OUTDONE / (order - 1))
+    chords = np.interp(ORDERS, [*asked], [each * (order - 1) for order, each in asked.items()], right=math.inf)
+    return np.minimum(chords, ORDERS * (ORDERS - 1) / (2 * noise**2))

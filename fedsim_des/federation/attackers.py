@@ -9,6 +9,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
 from fedsim_des.core.work import Descend, Fetch, Vector
 from fedsim_des.federation import messages
+from fedsim_des.federation.pipeline import Seams
 from fedsim_des.federation.records import Download, Reply
 from fedsim_des.problems.instance import Instance
 from fedsim_des.world.attacks import BUFFERS, Attack, Cohort
@@ -32,9 +33,9 @@ class AttackState:
 
 
 class Attackers:
-    def __init__(self, fleet: Fleet, instance: Instance | None, seed: int) -> None:
+    def __init__(self, fleet: Fleet, instance: Instance | None, seed: int, seams: Seams) -> None:
         """Without an `instance`, as in a timing-only run, there is nothing to attack."""
-        self.fleet, self.seed = fleet, seed
+        self.fleet, self.seed, self.seams = fleet, seed, seams
         self.training = instance and _relabelled(instance, fleet)
         """The data that jobs train on. Metrics are scored on the true one."""
         attacks = [part.group.attack for part in fleet.parts if part.group.attack]
@@ -44,11 +45,17 @@ class Attackers:
         """Change the numbers of the attackers among replies that are used together."""
         # A fetched vector follows from an earlier reply, which was forged then.
         replies = [reply for reply in replies if not isinstance(reply.work, Fetch)]
+        if private := self.seams.privacy is not None:
+            # An honest client's update, or even its presence, would reach the model again through each attacker.
+            size = round(1 / self.seams.weight) if self.seams.weight else len(replies)
+            replies = [reply for reply in replies if self.fleet.part_of(reply.client).group.attack]
         attacks = [self.fleet.part_of(reply.client).group.attack for reply in replies]
         uploads = [Upload(_computed(reply), attack is not None) for reply, attack in zip(replies, attacks, strict=True)]
         state.recent = [upload for upload in chain(state.recent, uploads) if upload.vectors][-MEMORY:]
         known = uploads if len(uploads) > 1 else state.recent
         cohorts = {name: _cohort(name, known) for name in {name for upload in uploads for name in upload.vectors}}
+        for cohort in cohorts.values() if private else ():
+            cohort.attackers, cohort.size = len(replies), max(size, len(replies))
         for reply, attack, upload in zip(replies, attacks, uploads, strict=True):
             if attack and upload.vectors and attack.forges("update"):
                 rng = stream(self.seed, "attack", reply.client, reply.job.number)
@@ -89,7 +96,8 @@ def _computed(reply: Reply) -> dict[str, Vector]:
 
 def _cohort(name: str, uploads: list[Upload]) -> Cohort:
     having = [upload for upload in uploads if name in upload.vectors]
-    return Cohort(name, [upload.vectors[name] for upload in having], sum(upload.by_attacker for upload in having))
+    attackers = sum(upload.by_attacker for upload in having)
+    return Cohort(name, [upload.vectors[name] for upload in having], attackers, len(having))
 
 
 def _forged(attack: Attack, vector: Vector, cohort: Cohort, rng: np.random.Generator) -> Vector:

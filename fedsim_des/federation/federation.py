@@ -203,7 +203,8 @@ class Federation:
 
         secure = self._simulation.seams.secure
         if secure and retry:
-            raise InputError("`secure_aggregation` cannot `retry`: a lost client's reply would be a sum of its own")
+            secure.check_everyone_answers(self.setting)
+            retry = False
         while todo:
             clients = self._roster.take_available(todo, self.setting.capacity)
             if not clients and not retry:
@@ -250,7 +251,7 @@ class Federation:
         """For the round policy: every available client has just been drawn, in secret, with this chance."""
         mechanism = self._simulation.mechanism
         assert mechanism
-        mechanism.draw = rate, self.available() if mechanism.tracked > 1 else np.zeros(1, np.int64)
+        mechanism.open_sample(rate, self.available() if mechanism.tracked > 1 else np.zeros(1, np.int64))
 
     def mix_buffers(self, share: float) -> None:
         """Let this round move the model's buffers only this share of the way to those of its replies."""

@@ -24,6 +24,10 @@ CLIP_RATE = 0.2
 """The rate at which an adaptive clip moves, as in Andrew et al. 2021."""
 MOST_TRACKED = 10_000
 """In a larger fleet a Poisson sample is charged to every client, online or not, which keeps accounting cheap."""
+ONE_SUM_A_SAMPLE = (
+    "under `privacy`, a method on Poisson samples must make exactly one `fed.aggregate` of each and no other, "
+    "with the replies and weights that the round gave it"
+)
 
 
 class Privacy(Options):
@@ -76,6 +80,8 @@ class PrivacyState:
     epsilon: float = 0.0
     turns: Turns = field(default_factory=Turns)
     draws: Draws | None = None
+    sampled: bool = False
+    """Whether the sums so far were over secret samples."""
     recorded_clip: float | None = None
 
 
@@ -93,11 +99,19 @@ class Mechanism:
         self._statistics = _entries(setting.layout, ("running_mean", "running_var"))
         self._variances = _entries(setting.layout, ("running_var",))
 
+    def open_sample(self, rate: float, rows: NDArray[np.intp]) -> None:
+        if self.draw:
+            raise InputError(ONE_SUM_A_SAMPLE)
+        self.draw = rate, rows
+
     def charge(self, clients: list[int]) -> None:
         """Account for a sum over these replies, or end the run if the budget does not allow it."""
         state, draw, self.draw = self.state, self.draw, None
         if not draw:
             state.turns.charge(clients)
+        state.sampled |= bool(draw)
+        if state.sampled and (not draw or state.turns.most or len(set(clients)) < len(clients)):
+            raise InputError(ONE_SUM_A_SAMPLE)
         if state.noise is None:
             if draw:
                 self._exposure.note(draw[1], draw[0], self.tracked)
@@ -118,7 +132,8 @@ class Mechanism:
         """A row of the `privacy` table, after the first sum and whenever the clip has moved."""
         state = self.state
         changed, state.recorded_clip = state.clip != state.recorded_clip, state.clip
-        return {"clip": state.clip, "noise": state.noise} if changed else None
+        row = {"clip": state.clip, "noise": state.noise, "delta": self.options.delta, "amplified": state.sampled}
+        return row if changed else None
 
     def noise_needed(self) -> float:
         """The least noise under which all that has been noted keeps to the option `epsilon`."""

@@ -14,7 +14,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Buffers, Descend, Vector
 from fedsim_des.federation.combiners import weighted_sum
 from fedsim_des.federation.pipeline import Seams
-from fedsim_des.federation.privacy import Mechanism
+from fedsim_des.federation.privacy import ONE_SUM_A_SAMPLE, Mechanism
 from fedsim_des.federation.records import SEALED, Model, Reply
 from fedsim_des.federation.setting import Setting
 
@@ -38,6 +38,9 @@ class SealedSums:
         if not (replies or (mechanism and mechanism.draw)):
             return np.zeros_like(model.x)
         if mechanism:
+            # A weight that follows who came, as 1 / replies does, lets one client's coin move all the others' terms.
+            if mechanism.draw and any(weight != self.seams.weight for weight in weights):
+                raise InputError(ONE_SUM_A_SAMPLE)
             mechanism.charge([reply.client for reply in replies])
         if self.timing_only:
             return np.zeros_like(model.x)
@@ -54,7 +57,7 @@ class SealedSums:
         change, self._buffer_change = self._buffer_change, None
         self.unmasked.clear()
         if self.mechanism and self.mechanism.draw:
-            raise InputError("under `privacy`, every round on a Poisson sample must call `fed.aggregate`")
+            raise InputError(ONE_SUM_A_SAMPLE)
         if not self.mechanism or buffers is None or change is None:
             return buffers
         return self.mechanism.moved(buffers, mixing * change)
@@ -72,7 +75,9 @@ class SealedSums:
             if not (math.isfinite(norm) and weight):  # No factor bounds an update that has overflowed.
                 continue
             factor = weight * clip / max(norm, clip)
-            total += largest * secure.truncated(factor / largest * vector, clip) if secure else factor * vector
+            if secure:
+                vector, factor = secure.rounded_within(factor / largest * vector, clip, self.rng("rounding")), largest
+            total += factor * vector
         if mechanism.options.clip == "adaptive":
             expected = 1 / self.seams.weight if self.seams.weight else len(replies)
             mechanism.adapt(unclipped, len(replies), expected, rng)

@@ -45,6 +45,17 @@ class SecureAggregation(Options):
                 raise InputError(f"a client and its neighbours are only {self.neighbours + 1}", ("threshold",))
         return self
 
+    def check_everyone_answers(self, setting: Setting) -> None:
+        """For a method that asks again until all have replied, where a straggler's reply would be a sum of its own."""
+        last = setting.clients % setting.capacity or setting.capacity
+        if setting.loses_clients or last < self.needed(last):
+            cause = "with `dropout` or `availability`" if setting.loses_clients else f"in a contact of {last}"
+            raise InputError(
+                f"this method needs every client's reply, and {cause} a secure sum cannot promise that: "
+                "use fedavg, which with `batch_size: full` is GD on those who answer",
+                ("secure_aggregation",),
+            )
+
     def degree(self, clients: int) -> int:
         """Each client's neighbours in a cohort of this size."""
         return min(self.neighbours or clients, clients - 1)
@@ -68,10 +79,13 @@ class SecureAggregation(Options):
         levels = np.clip(vector, -self.range, self.range, dtype=float) / step
         return (np.floor(levels + rng.random(len(vector))) * step).astype(vector.dtype)
 
-    def truncated(self, vector: Vector, clip: float) -> Vector:
-        """Rounded towards zero, so that a clipped vector stays within its clip."""
-        step = self._step(clip)
-        return np.trunc(vector / step) * step
+    def rounded_within(self, vector: Vector, clip: float, rng: np.random.Generator) -> Vector:
+        """Rounded at random, and first shortened as far as it takes for the result to be no longer than `clip`."""
+        step, nudge = self._step(clip), rng.random(len(vector))
+        levels = np.divide(vector, step, dtype=float)
+        while (excess := float(np.linalg.norm(whole := np.floor(levels + nudge))) * step / clip) > 1:
+            levels /= excess * (1 + 2.0**-10)
+        return (whole * step).astype(vector.dtype)
 
     def _step(self, largest: float) -> float:
         return largest / (2 ** (self.bits - 1) - 1)

@@ -20,6 +20,10 @@ class Setting:
     has_price: bool
     timed_clients: int
     """How many clients' jobs take any time."""
+    loses_clients: bool
+    """Whether any client can be offline or drop out."""
+    loses_slow_jobs: bool
+    """Whether that is the likelier the later a job ends."""
     has_data: bool
     timing_only: bool
 

@@ -67,7 +67,7 @@ class Simulation:
         clients = setting.clients
         self.samples: Ids = instance.samples if instance else np.full(clients, UNKNOWN_ROWS)
         self.shares: NDArray[np.float64] = instance.shares if instance else np.full(clients, 1 / clients)
-        self._attackers = Attackers(fleet, None if setting.timing_only else instance, seed)
+        self._attackers = Attackers(fleet, None if setting.timing_only else instance, seed, seams)
         self._world = World(fleet, setting.server, seed, setting.payload)
         self._pipeline = Pipeline(seams, setting, seed)
         self.exchange = Exchange(setting, self._world, self._pipeline, self.samples, self.shares, seed, rows)

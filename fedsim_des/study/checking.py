@@ -29,7 +29,7 @@ def overview(study: Study) -> list[str]:
     lines += _step_times(study, setup, seed)
     lines += _availability(study, setup, seed)
     lines.append(f"Memory: about {study.worker_bytes / 2**30:.1f} GiB for each worker")
-    notes = dict.fromkeys(note for search in study.searches for note in search.setup.notes)
+    notes = dict.fromkeys(note for search in study.searches for note in search.case(0).notes)
     unequal = treatment_notes(search.case(0) for search in study.searches)
     return lines + [f"Note: {note}" for note in (*notes, *unequal)]
 

@@ -24,7 +24,9 @@ class Cohort:
     """That of the vector in an upload, such as `update` or `gradient`, or `buffers` for the buffers' change."""
     vectors: list[Vector]
     attackers: int
-    """How many of them attackers computed."""
+    """How many of its replies are attackers'."""
+    size: int
+    """How many replies it has. Under `privacy`, `vectors` are only the attackers' own."""
 
     @cached_property
     def mean(self) -> Vector:
@@ -104,7 +106,7 @@ class LittleIsEnough(_Forgery, kind="little_is_enough"):
     """By default the paper's: the largest that still wins a majority, given the attackers in the cohort."""
 
     def forge(self, vector: Vector, cohort: Cohort, rng: np.random.Generator) -> Vector:
-        z = largest_z(len(cohort.vectors), cohort.attackers) if self.z is None else self.z
+        z = largest_z(cohort.size, cohort.attackers) if self.z is None else self.z
         return cohort.mean - z * cohort.deviation
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fedsim_des as fd
+from fedsim_des.algorithms.fedavg import FedAvg
 from fedsim_des.federation import accounting
 from tests.study.support import ROUGH, TABLES, assert_same_results
 
@@ -41,6 +42,15 @@ def of_turns(turns, noise=1):
 def test_epsilon_is_that_of_dp_accounting(rate, noise, rounds, delta, published):
     exposure = accounting.Exposure({rate: np.array([rounds])})
     assert published - 1e-3 < exposure.epsilon(noise, delta) < published * 1.005
+
+
+@pytest.mark.parametrize(("rate", "noise"), [(0.003, 0.6), (0.015, 1), (0.05, 1), (0.1, 1), (0.3, 8), (0.9, 2)])
+def test_the_orders_that_are_not_asked_for_are_bounded_and_cost_little(rate, noise):
+    exact = rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=accounting.ORDERS.tolist())
+    assert (accounting._divergences(rate, noise) >= exact * (1 - 1e-9)).all()
+    for rounds in (1, 30, 500, 1000):
+        least = accounting._renyi_epsilon(rounds * exact, 1e-5)
+        assert accounting.Exposure({rate: np.array([rounds])}).epsilon(noise, 1e-5) < 1.06 * least
 
 
 def test_a_run_reports_the_published_values(timeline):
@@ -90,6 +100,44 @@ def test_without_a_secret_sample_turns_are_counted(timeline, method):
     assert results.runs["epsilon"][0] == pytest.approx(of_turns((together**2).groupby("client").sum().max(), 3))
     if "cohort" in method:
         assert set(used["weight"]) == {1 / method["cohort"]}
+
+
+@pytest.mark.parametrize("shared", [{"server": {"ingress": "1MB/s"}}, {"costs": {"capacity": 4}}])
+def test_a_sample_whose_clients_can_delay_each_other_until_they_are_gone_is_not_amplified(timeline, shared):
+    results = timeline(DIURNAL, {"rounds": 10}, POISSON, **shared)
+    turns = results.jobs.query("outcome == 'used'")["client"].value_counts().max()
+    assert results.runs["epsilon"][0] == pytest.approx(of_turns(turns))
+    assert not results.table("privacy")["amplified"].any()
+    assert any("epsilon counts turns" in note for note in results.manifest["notes"])
+    assert timeline({"count": 9, "compute": 1}, {"rounds": 1}, POISSON, **shared).table("privacy")["amplified"].all()
+
+
+@pytest.mark.parametrize("fault", ["two sums", "two samples", "replies twice", "divides by the replies"])
+def test_a_sample_that_is_used_beyond_its_account_is_refused(timeline, fault):
+    class Greedy(FedAvg):
+        async def step(self, state, fed):
+            for _ in range(1 + (fault == "two samples")):
+                replies, weights = await self.run_round(state.memory, fed, self.descent(fed, state.x))
+            if fault == "replies twice":
+                replies, weights = 2 * replies, 2 * weights
+            for _ in range(1 + (fault == "two sums")):
+                fed.aggregate(replies, [1 / len(replies)] * len(replies) if "divides" in fault else weights)
+            return state
+
+    with pytest.raises(fd.InputError, match="exactly one"):
+        timeline(FLAKY, {"rounds": 5}, POISSON | {"algorithm": Greedy})
+
+
+@pytest.mark.parametrize("method", [{}, {"algorithm": "fedbuff", "concurrency": 6, "buffer": 6}])
+def test_attackers_do_not_pass_on_an_honest_clients_update(simulate, method):
+    fleet = [{"count": 3, "compute": 1}, {"count": 3, "compute": 1, "attack": {"kind": "little_is_enough", "z": 1}}]
+    method = method | {"privacy": {"clip": 0.3, "noise": 0}, "batch_size": "full"}
+    # With targets of zero, client 0 sends zeros.
+    models = [train(simulate, method, linear(y=np.where(OWNER, 1, scale) * Y), fleet=fleet)[1] for scale in (0, 1e3)]
+    assert np.linalg.norm(models[0] - models[1]) == pytest.approx(0.3 / 6)
+    updates = np.array([0.2 * X[i::6].T @ Y[i::6] / 10 for i in range(1, 6)])
+    updates[2:] = updates[2:].mean(0) - updates[2:].std(0, ddof=1)
+    np.testing.assert_allclose(models[0], np.minimum(1, 0.3 / np.linalg.norm(updates, axis=1)) @ updates / 6)
 
 
 @pytest.mark.parametrize("method", [POISSON, {"cohort": 4}, {"algorithm": "fedbuff", "concurrency": 4, "buffer": 3}])

@@ -85,6 +85,28 @@ def test_rounding_is_unbiased_and_within_a_step(simulate):
     assert (set(draws), draws.mean()) == ({0, 1}, pytest.approx(0.3, abs=0.02))
 
 
+@pytest.mark.parametrize(("bits", "norm", "kept"), [(16, 0.02, 0.99), (8, 0.02, 0.95), (8, 1, 0.33), (2, 1, 0)])
+def test_rounding_under_privacy_keeps_the_clip_and_the_small_entries(bits, norm, kept):
+    rng = np.random.default_rng(0)
+    vector = rng.normal(size=200_000)
+    vector *= norm / np.linalg.norm(vector)
+    rounded = SecureAggregation(bits=bits).rounded_within(vector, 1, rng)
+    assert np.linalg.norm(rounded) <= 1
+    assert kept <= rounded @ vector / norm**2 < 1.05
+    np.testing.assert_allclose(levels := rounded * (2 ** (bits - 1) - 1), np.rint(levels), atol=1e-9)
+
+
+def test_gd_is_one_secure_sum_unless_a_client_could_be_left_over(simulate, timeline):
+    method = {"algorithm": "gd", "secure_aggregation": {"bits": 32}}
+    results, model = train(simulate, method, rounds=2)
+    np.testing.assert_allclose(model, train(simulate, {"algorithm": "gd"}, rounds=2)[1], atol=1e-7)
+    assert len(results.contacts) == 8
+    with pytest.raises(fd.InputError, match="with `dropout`"):
+        timeline({"count": 5, "compute": 1, "dropout": {"probability": 0.1}}, {"rounds": 1}, method)
+    with pytest.raises(fd.InputError, match="contact of 1"):
+        timeline({"count": 5, "compute": 1}, {"rounds": 1}, method, costs={"capacity": 2})
+
+
 class Picky(fd.Algorithm):
     async def step(self, state, fed):
         replies = await fed.ask(fed.everyone(), fd.Descend(state.x, 1, 0.1))

@@ -43,3 +43,12 @@ def test_a_group_is_cut_to_its_room(scenario, monkeypatch):
     for name in ("GROUP_BYTES", "DEVICE_GROUP_BYTES"):
         monkeypatch.setattr(plan, name, 50_000_000)  # Each seed's inputs take 12 MB.
     assert [arm.group_size(100, device) for device in ("cpu", "cuda")] == [4, 4]
+
+
+def test_a_robust_combiner_holds_a_copy_of_the_replies(scenario):
+    def vectors(**method):
+        case = Study.of(load(scenario | {"methods": {"m": method}})).searches[0].case(0)
+        return case.state_bytes / case.setup.setting.layout.bytes
+
+    for method in ({"cohort": 20}, {"algorithm": "fedbuff", "concurrency": 3, "buffer": 20}):
+        assert vectors(**method, combine="median") - vectors(**method) == 20

@@ -12,13 +12,16 @@ from fedsim_des.federation.setting import Setting
 class FullParticipation(Algorithm):
     """A method whose every round is a full synchronisation."""
 
-    sums_one_cohort = False
-
     lr: Schedule = 0.1  # type: ignore[assignment]
     """The learning rate: a number, or a schedule over rounds."""
 
     def reads_numbers(self) -> bool:
         return False
+
+    def check(self, setting: Setting) -> None:
+        super().check(setting)
+        if self.secure_aggregation:
+            self.secure_aggregation.check_everyone_answers(setting)
 
     def contacts_everyone(self) -> bool:
         return True

@@ -112,6 +112,12 @@ class Rounds(Sampled):
     def describe(self) -> dict[str, str | None]:
         return super().describe() | {"aggregation": self.rule}
 
+    def caveats(self, setting: Setting) -> list[str]:
+        if self.privacy and isinstance(self.sampler, Poisson) and (self._crowds_out(setting) or not self._is_amplified):
+            cause = "one client's being drawn can decide whether another's update counts (see docs/privacy.md)"
+            return [f"epsilon counts turns and gains nothing from `poisson`, as {cause}"]
+        return []
+
     def check(self, setting: Setting) -> None:
         super().check(setting)
         if self.contacts_everyone_each_round:
@@ -162,7 +168,7 @@ class Rounds(Sampled):
     ) -> tuple[list[Reply], list[float]]:
         """The replies to use, in client order, and their weights. There are none if the quorum was missed."""
         selection = await self.sampler.choose_or_wait(memory.sampler, fed, self._draws(fed.clients))
-        if amplified := self._is_amplified and not self._crowds_out(fed):
+        if amplified := self._is_amplified and not self._crowds_out(fed.setting):
             fed.charge_sample(self.sampler.rate(fed, self._draws(fed.clients)))  # type: ignore[attr-defined]
         planned = planned_weights(selection, fed, self.rule)
         first = None
@@ -185,9 +191,10 @@ class Rounds(Sampled):
             (self.sampler.observe if job.outcome == "used" else self.sampler.missed)(memory.sampler, job)
         return (replies, weights) if replies else (_NoReplies() if amplified else [], [])
 
-    def _crowds_out(self, fed: Federation) -> bool:
-        """Whether one client's transfers can make another's miss the deadline."""
-        return bool(self.deadline and (fed.setting.server.ingress or fed.setting.server.egress))
+    def _crowds_out(self, setting: Setting) -> bool:
+        """Whether one client's job can delay another's until that misses the deadline, or its client is gone."""
+        shared = setting.server.ingress or setting.server.egress or setting.capacity < setting.clients
+        return bool(shared and (self.deadline or setting.loses_slow_jobs))
 
     def _draws(self, clients: int) -> int:
         return math.ceil(round(self.over_selection * (self.cohort or clients), 9))

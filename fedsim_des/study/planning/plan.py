@@ -7,6 +7,7 @@ from typing import Any
 
 from fedsim_des.algorithms.algorithm import Algorithm, ever_contacted
 from fedsim_des.core.tables import point_id
+from fedsim_des.federation.combiners import Sum
 from fedsim_des.study.planning.setup import Setup
 
 LARGEST_GROUP = 10
@@ -36,11 +37,23 @@ class Case:
         return {"method": self.name} | self.setup.values
 
     @property
+    def notes(self) -> list[str]:
+        return [*self.setup.notes, *(f"{self.name}: {note}" for note in self.method.caveats(self.setup.setting))]
+
+    @property
     def state_bytes(self) -> int:
         """An estimate of the model-sized vectors that one run holds."""
         setting = self.setup.setting
-        vectors = 0 if setting.timing_only else self.method.vectors_held(setting) + self._in_channels + 8
+        vectors = 0 if setting.timing_only else self._with_method + self._in_channels + 8
         return vectors * setting.layout.size * setting.layout.value_bytes
+
+    @property
+    def _with_method(self) -> int:
+        """Any combiner but the sum has a copy of the replies that it combines."""
+        held = self.method.vectors_held(self.setup.setting)
+        if isinstance(self.method.seams().combiner, Sum):
+            return held
+        return held + (getattr(self.method, "buffer", None) or getattr(self.method, "cohort", None) or held)
 
     @property
     def _in_channels(self) -> int:

@@ -134,6 +134,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         has_power=fleet.has_power,
         has_price=fleet.has_price,
         timed_clients=timed_clients,
+        loses_clients=any(group.availability or group.dropout for group in scenario.fleet),
+        loses_slow_jobs=any(g.availability or (g.dropout and g.dropout.mean_time_to_failure) for g in scenario.fleet),
         has_data=problem is not None,
         timing_only=timing_only,
     )

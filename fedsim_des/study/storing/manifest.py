@@ -31,7 +31,7 @@ def describe(plan: Plan) -> Manifest:
         "seeds": plan.seeds,
         "sweep": list(first.values),
         "points": list(points.values()),
-        "notes": list(dict.fromkeys(note for setup in plan.setups for note in setup.notes)),
+        "notes": list(dict.fromkeys(note for case in plan.cases.values() for note in case.notes)),
         "versions": versions(),
         "hashes": {name: digest for holder in holders for name, digest in holder["hashes"].items()},
         "columns": plan.extra_columns,
