@@ -37,16 +37,20 @@ class Plots:
         self._results = results
 
     def curves(
-        self, metric: str = "train_loss", x: str = "time", point: WhichPoint = None, *, ax: Axes | None = None
+        self, metric: str = "train_loss", x: str | None = None, point: WhichPoint = None, *, ax: Axes | None = None
     ) -> Drawn:
         """A metric against time, cost, local cost, rounds, or another amount: medians, and quartiles shaded."""
         index = self._results.point_index(point)
+        x = x or ("time" if self._results.runs["time"].any() else "rounds")  # Without a fleet no time passes.
         rows = self._results.rows_at(curves(self._results, metric, x), index).replace([np.inf, -np.inf], np.nan)
         axes = (canvas := Canvas(ax)).axes
         lines, marks, shade = {}, {}, 0.14 if rows["method"].nunique() <= 6 else 0.06
+        failed = set(self._results.runs.query("status in ('error', 'diverged')")["method"])
         for method, own in rows.groupby("method", sort=False):
             style = self._style(method)
             name = method if own[metric].notna().iloc[-1] else f"{method} (failed)"
+            if own[metric].isna().all() and method not in failed:  # An app need not report every metric.
+                name = f"{method} (not measured)"
             # Without the repeats of a held value, the line joins evaluations instead of forming stairs.
             own = own[own[metric].ne(own[metric].shift()) | (own[x] == own[x].max())]
             (lines[name],) = axes.plot(own[x], own[metric].where(own["measured"]), linewidth=1.5, **style)

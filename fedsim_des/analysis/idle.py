@@ -26,6 +26,8 @@ def likely_cause(jobs: pd.Series, method: dict[str, Any]) -> str:
     if not jobs.any():
         return "It sent no job: no client was online, or the budget does not cover one contact."
     if not jobs["used"] and jobs["late"] > jobs["dropped"]:
+        if method.get("algorithm") == "flower":
+            return "Each reply was an error, or came after the app's timeout."
         return "No reply came in time: raise its `deadline`."
     if options.get("start") == "full":
         return (

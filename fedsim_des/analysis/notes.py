@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedsim_des.analysis.comparison import Comparison
 from fedsim_des.analysis.folder import FAILED, Folder
 from fedsim_des.analysis.idle import OUTCOMES, idle_runs, likely_cause
@@ -13,6 +15,7 @@ def run_notes(comparison: Comparison) -> list[str]:
     """The runs that failed or never trained, and why."""
     folder, notes = comparison.folder, []
     jobs = idle_runs(folder)
+    errors = folder.table("client_errors") if "client_errors" in folder.tables else None
     for name, positions in comparison.runs.items():
         runs = folder.runs.iloc[positions]
         for status, same in runs[runs["status"].isin(FAILED)].groupby("status"):
@@ -20,6 +23,9 @@ def run_notes(comparison: Comparison) -> list[str]:
             reason = str(same["reason"].fillna("").iloc[0]).strip().rpartition("\n")[2]
             verb = "crashed" if status == "error" else status
             notes.append(plain(f"{name} {verb} on {_seeds(same['seed'].tolist())}: {reason}"))
+        if errors is not None and len(own := errors[np.isin(folder.runs_of(errors), positions)]):
+            count, first = f"{len(own):,} job{'s' * (len(own) > 1)}", own["error"].iloc[0]
+            notes.append(plain(f"The clients of {name} answered {count} with an error, first {first}"))
         if len(idle := runs[jobs["idle"].iloc[positions] & (runs["status"] != "stalled")]):
             lack = "used no reply" if idle["rounds"].any() else "ended no round"
             cause = likely_cause(jobs.loc[idle.index, OUTCOMES].sum(), folder.points[comparison.point]["methods"][name])

@@ -37,7 +37,9 @@ class Results(Analyses):
         if not path.is_file() and path.name not in self._written.get("models", ()):
             cause = "the study is timing-only" if self.manifest["timing_only"] else f"its status is {run['status']}"
             raise InputError(f"no model was saved for '{method}' with seed {run['seed']}: {cause}")
-        return load_model(path)
+        state = load_model(path)
+        # Arrays that have only their numbers, as a Flower app's may, are matched to a model by their order.
+        return {key: state[key] for key in sorted(state, key=int)} if all(map(str.isdecimal, state)) else state
 
     def scaler(self, seed: int | None = None, point: WhichPoint = None) -> Scaler:
         """The `mean` and `scale` that `standardize` used for a seed. Its `transform` turns raw rows into inputs."""

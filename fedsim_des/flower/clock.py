@@ -1,12 +1,15 @@
 """The `time` module as an app sees it. Libraries and other threads keep the host's clock."""
 
+import datetime as dates
 import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, tzinfo
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from fedsim_des.core.units import ticks
@@ -16,6 +19,11 @@ Replacement = tuple[Any, str, Any]
 """An object, the name of one of its attributes, and what stands in for that."""
 _READINGS = [name + unit for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
 _here = threading.local()
+
+
+class _AnyDatetime(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, datetime)
 
 
 class Clock:
@@ -36,9 +44,31 @@ class Clock:
     def replacements(self) -> list[Replacement]:
         return [
             *((time, name, _stand_in(name)) for name in ("sleep", *_READINGS)),
+            (timeit, "default_timer", _stand_in("perf_counter")),
             (sys.modules["flwr.app.message.message"], "now", lambda: datetime.fromtimestamp(self.grid.fed.now, UTC)),
             (sys.modules["flwr.serverapp.strategy.strategy_utils"], "sleep", self._poll_for_nodes),
         ]
+
+    def set_dates(self, modules: Iterable[ModuleType]) -> None:
+        """Let `datetime.now` follow this clock in these modules. It starts from today, as apps name folders by it."""
+        began, grid = datetime.now(UTC), self.grid
+
+        class Dated(datetime, metaclass=_AnyDatetime):
+            @classmethod
+            def now(cls, tz: tzinfo | None = None) -> Any:
+                if grid.nodes.at_work:
+                    return datetime.now(tz)
+                grid.look()
+                moment = began + timedelta(seconds=grid.fed.now)
+                return moment.astimezone(tz) if tz else moment.astimezone().replace(tzinfo=None)
+
+            @classmethod
+            def utcnow(cls) -> Any:
+                return cls.now(UTC).replace(tzinfo=None)
+
+        twins = {id(datetime): Dated, id(dates): SimpleNamespace(**vars(dates) | {"datetime": Dated})}
+        for names in map(vars, modules):
+            names |= {name: twins[id(value)] for name, value in names.items() if id(value) in twins}
 
     def call(self, name: str, real: Callable, *seconds: float) -> Any:
         grid, whole = self.grid, name.endswith("_ns")

@@ -19,6 +19,7 @@ from flwr.server import SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 
+from fedsim_des.flower.counting import counting
 from fedsim_des.flower.messages import category, effort, reported, settings, size
 
 COLUMNS = ("client", "round", "steps", "samples", "bytes_down", "bytes_up", "compute_s", "total_s", "start_s")
@@ -35,10 +36,11 @@ def time_jobs(message: Message, context: Context, call_next: Callable[[Message, 
         return call_next(message, context)
     down, config = size(message), settings(message, context.run_config)
     began = time.perf_counter()
-    reply = call_next(message, context)
+    with counting() as count:
+        reply = call_next(message, context)
     seconds = time.perf_counter() - began
     if reply.has_content():
-        row = effort("train", config, reported(reply))._asdict()
+        row = effort("train", config, reported(reply), count)._asdict()
         row |= {"client": context.node_config.get("partition-id"), "compute_s": seconds}
         row |= {"bytes_down": down, "bytes_up": size(reply)}
         # Of a legacy reply only its own records travel.

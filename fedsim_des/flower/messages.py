@@ -1,14 +1,24 @@
 """What a Flower message holds: its bytes, its numbers, and the work that it stands for."""
 
 import math
+import re
 from collections.abc import Mapping
 from copy import copy
+from functools import cache
 from typing import Any, NamedTuple
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.app.message.message import make_message
 
+from fedsim_des.flower.counting import Count
+
 EXAMPLES, STEPS = "num_examples", "num_steps"
+_NUMBER, _LOCAL = r"(?:.*\.)?(?:(?:num|nb|n)_)?", "(?:local|client|train|training|fit)_"
+_SPELLINGS = {
+    "local_epochs": re.compile(f"{_NUMBER}(?:{_LOCAL})?(?:num_)?epochs?(?:_per_round)?"),
+    "local_steps": re.compile(f"{_NUMBER}{_LOCAL}(?:steps|iterations|iters)"),
+    "batch_size": re.compile(f"{_NUMBER}(?:{_LOCAL})?(?:mini_?)?batch(?:_?size)?"),
+}
 
 
 class Effort(NamedTuple):
@@ -73,16 +83,31 @@ def reported(reply: Message) -> dict[str, float]:
 
 
 def settings(message: Message, run_config: Mapping[str, Any]) -> dict[str, float]:
-    """The numbers of the run's configuration, and over them those that the message carries."""
-    found = numbers(run_config)
-    for record in message.content.values():
-        if isinstance(record, ConfigRecord):
-            found |= numbers(record)
+    """The numbers of the run's configuration, and over them the message's. Those of its work get their usual names."""
+    found: dict[str, float] = {}
+    for record in (run_config, *(each for each in message.content.values() if isinstance(each, ConfigRecord))):
+        values = numbers(record)
+        found |= {name: value for key, value in values.items() if (name := _usual_name(key))} | values
     return found
 
 
-def effort(kind: str, config: Mapping[str, float], metrics: Mapping[str, float]) -> Effort:
-    """A job's work, from its reply's metrics and the names that Flower's examples give their settings."""
+def effort(kind: str, config: Mapping[str, float], metrics: Mapping[str, float], count: Count | None = None) -> Effort:
+    """A job's work: the steps that it reports, or else those that were counted, or else those of its settings."""
+    told = _told(kind, config, metrics)
+    if not (count and count.steps):
+        return told
+    if told.steps == count.steps or STEPS in metrics:
+        # Settings that are borne out know the samples better: a batch's first axis may be another, such as time.
+        return Effort(told.steps, count.samples if told.samples is None else told.samples)
+    return Effort(count.steps, count.samples)
+
+
+@cache
+def _usual_name(key: str) -> str | None:
+    return next((name for name, spellings in _SPELLINGS.items() if spellings.fullmatch(key)), None)
+
+
+def _told(kind: str, config: Mapping[str, float], metrics: Mapping[str, float]) -> Effort:
     examples, steps, batch = metrics.get(EXAMPLES), metrics.get(STEPS), config.get("batch_size")
     if kind not in ("train", "evaluate") and examples is None and steps is None:
         return Effort(0, 0)
@@ -90,6 +115,8 @@ def effort(kind: str, config: Mapping[str, float], metrics: Mapping[str, float])
         steps = config.get("local_steps")
         if steps is not None and not batch:
             return Effort(round(steps), None)
+    elif kind == "train" and steps is not None and not batch and "local_epochs" not in config:
+        return Effort(round(steps), None)
     samples = None
     if examples is not None and steps is not None and batch:
         # A whole number of passes may end each on a short batch.

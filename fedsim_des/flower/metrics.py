@@ -1,5 +1,6 @@
 """An app's metrics under our names, from the best source that it has for each."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from fedsim_des.flower import messages
 REPLIES, AGGREGATED, SERVER = range(3)
 """The sources, from worst to best: the mean over replies, the strategy's aggregate, and the server's own evaluation."""
 _SPLITS = {"train": "train", "test": "test", "val": "validation", "valid": "validation", "validation": "validation"}
-_EVALUATION = ("eval", "evaluate", "centralized", "central", "federated")
+_EVALUATION = re.compile("^((eval|evaluate|evaluation|centrali[sz]ed|central|global|federated|test)_)+(?=.)")
 
 
 def our_name(kind: str, name: str) -> str:
@@ -21,8 +22,8 @@ def our_name(kind: str, name: str) -> str:
     split, (first, _, rest) = "test" if kind == "evaluate" else kind, name.partition("_")
     if rest and first in _SPLITS and kind in ("train", "evaluate"):
         split, name = _SPLITS[first], rest
-    elif rest and first in _EVALUATION and kind == "evaluate":
-        name = rest
+    elif kind == "evaluate":
+        name = _EVALUATION.sub("", name)
     return f"{split}_{'accuracy' if name == 'acc' else name}"
 
 
@@ -57,11 +58,13 @@ class Metrics:
 
     def _offer(self, source: int, name: str, value: float) -> None:
         """A name stays with the best source that has had it, or its curve would mix two things."""
+        if source != SERVER and self._sources.get(name) == SERVER:
+            name = f"{name}_federated"
         if source >= self._sources.get(name, source):
             self._sources[name], self._found[name] = source, value
 
     def _read_kept(self) -> None:
-        for key, length, latest in self._series():
+        for key, length, latest in sorted(self._series(), key=lambda series: -series[0][0]):
             if length > self._read.get(key, 0):
                 self._read[key], (source, kind, *_) = length, key
                 for name, value in messages.numbers(latest).items():

@@ -15,6 +15,7 @@ from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.core.work import Declared
 from fedsim_des.federation.federation import Federation
 from fedsim_des.flower import messages
+from fedsim_des.flower.counting import counting
 from fedsim_des.flower.project import Config
 
 RUN_ID = 1
@@ -37,9 +38,7 @@ class Nodes:
         self.config, self.fed = config, fed
         self.states: dict[int, RecordDict] = {}
         self.at_work = False
-        self.failures: list[str] = []
-        """The error of each job in which the app raised."""
-        self._jobs, self._successes = Counter[int](), Counter[str]()
+        self._jobs, self._successes, self._failures = Counter[int](), Counter[str](), Counter[str]()
         self._failed: dict[str, str] = {}
 
     def run(self, client: int, message: Message) -> Done:
@@ -49,17 +48,20 @@ class Nodes:
         state = messages.copied(self.states.get(client) or RecordDict())
         context = Context(RUN_ID, FIRST_NODE + client, dict(place), state, dict(self.config))
         has_model = bool(messages.arrays(message.content))
-        reply = self._call(client, message, context)
+        with counting() as count:
+            reply = self._call(client, message, context)
+        if reply.has_error():
+            self.fed.record("client_errors", client=client, message=kind, error=reply.error.reason or "")
         metrics, steps, samples = messages.reported(reply), 0, 0
         # Without either, it is a step of a protocol, such as secure aggregation's exchange of keys.
-        if reply.has_content() and (has_model or metrics):
-            steps, samples = self._timed(client, kind, messages.effort(kind, config, metrics))
+        if reply.has_content() and (has_model or metrics or count.steps):
+            steps, samples = self._timed(client, kind, messages.effort(kind, config, metrics, count))
         return Done(reply, Declared(steps, samples, down, messages.size(reply), kind != "train"), context.state)
 
-    def check(self) -> None:
+    def check(self, patience: int = 0) -> None:
         """Flower carries on past a client that raises. If all do, the run would only hide the fault."""
         for kind, failure in self._failed.items():
-            if not self._successes[kind]:
+            if not self._successes[kind] and self._failures[kind] > patience:
                 raise RuntimeError(f"the ClientApp raised on every '{kind}' message:\n{failure}")
 
     def _call(self, client: int, message: Message, context: Context) -> Message:
@@ -74,7 +76,8 @@ class Nodes:
             return reply
         except Exception as error:
             self._failed[kind] = traceback.format_exc()
-            self.failures.append(cause := f"{type(error).__name__}: {error}")
+            self._failures[kind] += 1
+            cause = f"{type(error).__name__}: {error}"
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause), reply_to=message)
         finally:
             self.at_work, TaskIdentity.node_id = False, SUPERLINK_NODE_ID

@@ -86,6 +86,9 @@ class Modules:
         module, _, name = self.project.components[component].partition(":")
         return reduce(getattr, name.split("."), import_module(module))
 
+    def loaded(self) -> list[ModuleType]:
+        return [module for name, module in sys.modules.items() if self.holds(name)]
+
     @contextmanager
     def importable(self) -> Iterator[None]:
         others, folder = self._take(), str(self.project.folder)

@@ -64,6 +64,7 @@ class Rounds:
             self._open = True
         if self._open:
             self._next()
+        self.model = self._latest  # Replies that came together may have made several.
 
     def _next(self) -> None:
         self.model, self._started, self._open, self._trained = self._latest, True, False, False

@@ -27,6 +27,8 @@ from fedsim_des.flower.rounds import Rounds
 
 # The caller may have imported Flower before this package could set its environment.
 telemetry.FLWR_TELEMETRY_ENABLED = "0"
+PATIENCE = 20
+"""Jobs in which a ClientApp may raise before its first success, since a small first cohort may be all unlucky."""
 
 
 class Runtime:
@@ -70,6 +72,7 @@ class Runtime:
         torch.manual_seed(key)
         try:
             app, self.nodes.app = self.modules.load("serverapp"), self.modules.load("clientapp")
+            self.clock.set_dates(self.modules.loaded())
             with one_thread():  # It adds the libraries that the app has brought in.
                 app(self.grid, Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), dict(self.config)))
         except (RunEnded, GreenletExit, KeyboardInterrupt):
@@ -79,15 +82,14 @@ class Runtime:
             raise
         except BaseException as error:  # Flower's own errors are no Exception, and would end the whole study.
             raise RuntimeError(f"the ServerApp ended with {type(error).__name__}: {error}") from error
+        self.nodes.check()
         self.rounds.end()
-        failures = self.nodes.failures
-        raised = f"; its ClientApp raised in {len(failures):,} jobs, first {failures[0]}" if failures else ""
-        raise RunEnded("budget", f"the app has ended{raised}")
+        raise RunEnded("budget", "the app has ended")
 
     def _pause(self, metrics: dict[str, float]) -> None:
         if self._over:
             raise GreenletExit
-        self.nodes.check()
+        self.nodes.check(PATIENCE)
         caller = getcurrent().parent
         assert caller is not None
         caller.switch(metrics)

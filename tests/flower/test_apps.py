@@ -158,6 +158,7 @@ def test_the_servers_evaluation_goes_first_and_may_skip_rounds(simulate, toy):
     np.testing.assert_array_equal(results.metrics["train_loss"], [np.nan, *[0.5] * 5])
     assert results.runs["rounds_to_target"][0] == 2
     assert results.table("app_metrics").query("metric == 'test_f1'")["round"].tolist() == [1, 2, 3, 4, 5]
+    assert results.table("app_metrics").query("metric == 'test_accuracy_federated'")["value"].tolist() == [1] * 5
     missed = simulate(scenario | {"target": {"test_f2": 0.2, "above": True}}, crashes=True)
     assert "Did you mean 'test_f1'" in missed.runs["reason"][0]
 
@@ -184,7 +185,6 @@ def test_what_cannot_work_is_refused_by_name(simulate, toy, changes, options, ca
     ("client", "status", "cause"),
     [
         ("1 / 0", "error", "raised on every 'train' message"),
-        ("answer(message, loss=1 / context.node_config['partition-id'])", "budget", "in 5 jobs, first ZeroDivision"),
         ("answer(message, **{str(context.node_id): 1})", "error", "InconsistentMessageReplies"),
         ("answer(message, loss=float('nan'))", "diverged", "train_loss reached nan"),
     ],
@@ -194,6 +194,64 @@ def test_an_apps_faults_are_told(simulate, toy, client, status, cause):
     (run,) = simulate({"clients": 2, "methods": {"app": app}}, crashes=True).runs.itertuples()
     assert run.status == status
     assert cause in run.reason
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "Message(Error(0, 'ZeroDivisionError'), reply_to=message)"])
+def test_clients_errors_are_noted_however_the_run_ends(simulate, toy, fault):
+    client = f"""
+        from flwr.app import Error
+        @client.train()
+        def train(message, context):
+            return {fault} if message.content["config"]["server-round"] == 1 else answer(message)
+    """
+    results = simulate({"clients": 2, "methods": {"app": toy(FEDAVG, client)}, "stop": {"rounds": 3}}, report=True)
+    assert results.runs["rounds"][0] == 3
+    assert sorted(results.table("client_errors")["client"]) == [0, 1]
+    assert "answered 2 jobs with an error, first ZeroDivisionError" in (results.folder / "report.html").read_text()
+
+
+TORCH = """
+import torch
+from torch import nn
+
+@client.train()
+def train(message, context):
+    net = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in net]
+    for _ in range(3):
+        for batch in torch.ones(10, 2).split(4):
+            net.train()(torch.stack([nn.Identity()(row) for row in batch])).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        net.eval()(torch.ones(50, 2))
+    return answer(message, **{"num-examples": 3})  # Many apps give their number of batches.
+"""
+
+
+@pytest.mark.parametrize("config", ["", "local-epochs = 1\nbatch-size = 4"])
+def test_a_pytorch_clients_work_is_counted_whatever_its_settings_say(simulate, toy, config):
+    app = toy(FEDAVG, TORCH, config)
+    fleet = [{"count": 1, "compute": "1s/step"}, {"count": 1, "compute": "1s/sample"}]
+    jobs = simulate({"fleet": fleet, "methods": {"app": app}, "stop": {"rounds": 1}}).jobs
+    assert jobs.sort_values("client")["end"].tolist() == [9, 30]
+
+
+def test_tuning_on_a_metric_that_the_app_lacks_is_refused(simulate, toy):
+    app = toy(FEDAVG, config="lr = 0.1") | {"tune": {"config.lr": [0.1, 1]}}
+    tune = {"criterion": "validation_loss", "seeds": 1}
+    with pytest.raises(fd.InputError, match="no trial of 'app' has a value of validation_loss"):
+        simulate({"clients": 2, "methods": {"app": app}, "tune": tune, "stop": {"rounds": 1}})
+
+
+def test_numbered_arrays_keep_their_order_and_a_missing_metric_is_no_failure(simulate, toy):
+    arrays = "ArrayRecord([np.full(1, i, 'f8' if i % 2 else 'f4') for i in range(12)])"
+    quiet = toy(FEDAVG.replace("model()", arrays))
+    telling = toy(FEDAVG, "client.train()(lambda message, context: answer(message, loss=1))")
+    results = simulate({"clients": 2, "methods": {"quiet": quiet, "telling": telling}, "fleet": {"compute": 0}})
+    assert [array.item() for array in results.model("quiet").values()] == list(range(12))
+    figure = results.plot.curves()
+    assert [text.get_text() for text in figure.legends[0].texts] == ["quiet (not measured)", "telling"]
+    assert figure.axes[0].get_xlabel() == "rounds"
 
 
 def test_the_guides_scenario_runs(command, digits):

@@ -14,7 +14,8 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from benchmarks.testbed import flower as testbed
 from fedsim_des.flower import joblog
-from fedsim_des.flower.messages import effort
+from fedsim_des.flower.messages import effort, settings
+from fedsim_des.flower.metrics import our_name
 
 
 @pytest.mark.parametrize(
@@ -25,12 +26,24 @@ from fedsim_des.flower.messages import effort
         ("train", {"local_steps": 6, "batch_size": 32}, {"num_examples": 100}, (6, 164)),
         ("train", {"local_steps": 6}, {"num_examples": 100}, (6, None)),
         ("train", {"local_steps": 6}, {"num_steps": 4}, (4, None)),
+        ("train", {}, {"num_steps": 4, "num_examples": 100}, (4, None)),
         ("evaluate", {"local_epochs": 2, "local_steps": 6, "batch_size": 32}, {"num_examples": 100}, (4, 100)),
         ("query", {"local_epochs": 2}, {}, (0, 0)),
     ],
 )
 def test_a_jobs_work(kind, config, metrics, expected):
     assert effort(kind, config, metrics) == expected
+
+
+@pytest.mark.parametrize("key", ["epochs", "num-epochs", "local_epoch", "num-local-epochs", "train.n_epochs"])
+def test_a_messages_epochs_go_before_the_runs_under_any_usual_name(key):
+    message = SimpleNamespace(content=RecordDict({"config": ConfigRecord({key: 3, "warmup-epochs": 9})}))
+    assert effort("train", settings(message, {"local-epochs": 1, "batch": 32}), {"num_examples": 100}) == (12, 300)
+
+
+@pytest.mark.parametrize("name", ["eval_acc", "federated_evaluate_accuracy", "centralised_accuracy", "global_test_acc"])
+def test_an_accuracys_usual_names(name):
+    assert our_name("evaluate", name) == "test_accuracy"
 
 
 class Deployment:

@@ -65,6 +65,29 @@ def test_an_asynchronous_app_makes_a_round_of_each_new_model(serve, pause):
     assert results.metrics["time"].tolist() == [0, 2, 3, 4]
 
 
+def test_the_model_is_the_last_that_was_sent(serve):
+    results = serve("""
+        for value, _ in enumerate(grid.send_and_receive(job(node) for node in nodes), 1):
+            grid.push_messages([job(nodes[0], value)])
+    """)
+    assert results.model("app")["0"] == 3
+
+
+def test_dates_and_timers_follow_the_simulated_clock(simulate, toy):
+    app = toy("""
+        import datetime as dt, timeit
+        from datetime import datetime
+
+        @server.main()
+        def main(grid, context):
+            began, timer = datetime.now(), timeit.default_timer()
+            grid.send_and_receive([job(2)])
+            assert (dt.datetime.now() - began, timeit.default_timer() - timer) == (dt.timedelta(seconds=7), 7)
+            assert isinstance(began, datetime) and began.year > 2000
+    """)
+    assert simulate({"clients": 1, "fleet": {"compute": 7}, "methods": {"app": app}}).runs["time"][0] == 7
+
+
 def test_messages_queue_expire_and_are_copies(serve):
     serve("""
         batch = [job(nodes[1], 7), job(nodes[1], ttl=1), job(nodes[1]), job(99)]

@@ -104,6 +104,10 @@ def judge(
     """
     criterion, metric = _criterion(search.setup.scenario), _metric(search.setup)
     rises = should_rise(metric, search.setup.scenario.target)
+    tried = [case.name for case in search.trials(search.setup)]
+    ended_well = not runs.loc[runs["method"].isin(tried), "status"].isin(["diverged", "error"]).all()
+    if ended_well and metrics.loc[metrics["method"].isin(tried), metric].isna().all():
+        raise InputError(f"no trial of '{search.name}' has a value of {metric}: choose another `tune.criterion`")
     rows, ranks = [], []
     for index, ((values, _), case) in enumerate(zip(search.candidates, search.trials(search.setup), strict=True)):
         own = runs[runs["method"] == case.name]
@@ -171,7 +175,8 @@ def _check(setup: Setup) -> None:
         raise InputError("this criterion needs a `target`", ("criterion",))
     if _metric(setup).startswith("test_"):
         advice = "set `tune.criterion` to a train or validation metric, such as `validation_loss`"
-        advice = "hold rows out with `problem.validation_fraction`, or " * (criterion in _TO_TARGET) + advice
+        if scenario.problem and criterion in _TO_TARGET:
+            advice = f"hold rows out with `problem.validation_fraction`, or {advice}"
         raise InputError(f"choosing by {_metric(setup)} would tune on the test data: {advice}", ("criterion",))
     if _metric(setup) not in setup.known_metrics:
         valid = [*_TO_TARGET, *(name for name in setup.known_metrics if not name.startswith("test_"))]
