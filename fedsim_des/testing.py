@@ -20,7 +20,7 @@ import pandas as pd
 from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import InputWarning
 from fedsim_des.core.layout import Layout
-from fedsim_des.core.tables import COLUMNS
+from fedsim_des.core.tables import BACKHAUL, COLUMNS
 from fedsim_des.core.work import Vector
 from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.compression import Compression
@@ -179,13 +179,14 @@ class Contract:
             setup = prepare(point, timing_only)
             setup.check_method(method)
             driver = Driver(setup, copy.deepcopy(method), seeds)
-            rows, first = driver.rows.standard, [run.simulation.model.x.copy() for run in driver.runs]
+            extra, rows = driver.rows.extra, driver.rows.standard
+            first = [run.simulation.model.x.copy() for run in driver.runs]
             while not driver.finished:
                 driver.advance()
                 if resumed:
                     saved = checkpoint.dumps([run.snapshot() for run in driver.runs])
                     driver = Driver(setup, copy.deepcopy(method), seeds)
-                    driver.rows.standard = rows
+                    driver.rows.standard, driver.rows.extra = rows, extra
                     for run, snapshot in zip(driver.runs, checkpoint.loads(saved), strict=True):
                         run.restore(snapshot)
         rows["runs"] = [run.row for run in driver.runs if run.row]
@@ -195,6 +196,10 @@ class Contract:
             name: pd.DataFrame(sorted(rows[name], key=lambda row: row[0]), columns=names)
             for name, names in columns.items()
         }
+        if blocks := extra[BACKHAUL]:
+            tables[BACKHAUL] = pd.concat(map(pd.DataFrame, blocks)).sort_values(
+                "seed", kind="stable", ignore_index=True
+            )
         for status, reason in tables["runs"][["status", "reason"]].to_numpy():
             _expect(status in endings, f"a run ended as `{status}`: {reason}")
         return Outcome(tables, [run.simulation.model.x for run in driver.runs], first, setup.setting.payload)
@@ -289,14 +294,20 @@ def _expect(holds: Any, otherwise: str) -> None:
         raise ContractError(otherwise)
 
 
-def _check_run(jobs: pd.DataFrame, contacts: pd.DataFrame, metrics: pd.DataFrame, runs: pd.DataFrame) -> None:
+def _check_run(
+    jobs: pd.DataFrame,
+    contacts: pd.DataFrame,
+    metrics: pd.DataFrame,
+    runs: pd.DataFrame,
+    backhaul: pd.DataFrame | None = None,
+) -> None:
     (run,) = runs.to_dict("records")
 
     def numbers(table: pd.DataFrame, *columns: str) -> Any:
         return np.array([table[column].to_numpy(float, na_value=np.nan) for column in columns])
 
     _expect(math.isclose(contacts["cost"].sum(), run["cost"]), "the contacts do not add up to the cost")
-    moved = numbers(jobs, "bytes_down", "bytes_up")
+    moved = np.hstack([numbers(table, "bytes_down", "bytes_up") for table in (jobs, backhaul) if table is not None])
     _expect((moved >= 0).all() and math.isclose(moved.sum(), run["bytes"]), "the jobs do not add up to the bytes")
     for total in ("energy", "money"):
         # Idle clients and the server may spend besides.

@@ -1,6 +1,6 @@
 """Algorithms: what the server and the clients compute. Importing a module registers its kinds."""
 
-from fedsim_des.algorithms import fedasync, fedavg, fedbuff, feddyn, gd, saber, scaffnew, scaffold
+from fedsim_des.algorithms import fedasync, fedavg, fedbuff, feddyn, gd, hierarchical, saber, scaffnew, scaffold
 from fedsim_des.algorithms.icgm import method as icgm_method
 from fedsim_des.algorithms.time_aware import method as time_aware_method
 
@@ -10,6 +10,7 @@ __all__ = [
     "fedbuff",
     "feddyn",
     "gd",
+    "hierarchical",
     "icgm_method",
     "saber",
     "scaffnew",

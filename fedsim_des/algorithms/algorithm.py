@@ -77,10 +77,6 @@ class Algorithm(Component, family="algorithm"):
 
     def seams(self) -> Seams:
         """The channels and the combiner that its options name."""
-
-        def chain(*keys: str) -> dict[str, Channel]:
-            return {key: channel for key in keys if isinstance(channel := getattr(self, key), Channel)}
-
         combiner = self.combine if isinstance(self.combine, Combiner) else Sum()
         if combiner.compares_replies and self.applies_replies_alone:
             name = combiner.kind or type(combiner).__name__
@@ -91,9 +87,8 @@ class Algorithm(Component, family="algorithm"):
                 raise InputError("`combine` needs at least 3 replies, so that honest ones can outvote a liar", (key,))
         privacy = self.privacy if isinstance(self.privacy, Privacy) else None
         secure = self.secure_aggregation if isinstance(self.secure_aggregation, SecureAggregation) else None
-        seams = Seams(
-            chain("download_compression"), chain("compression"), combiner, privacy, secure, self.weight_under_privacy()
-        )
+        down, up = chain(self, "download_compression"), chain(self, "compression")
+        seams = Seams(down, up, combiner, privacy, secure, self.weight_under_privacy())
         if seams.sealed:
             self._check_sealed(seams)
         return seams
@@ -159,6 +154,11 @@ class Algorithm(Component, family="algorithm"):
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
         """Whether a key of `defaults` that this algorithm accepts applies to a method with these options of its own."""
         return not (key == "combine" and cls.applies_replies_alone)
+
+
+def chain(method: Algorithm, key: str) -> dict[str, Channel]:
+    """The channel that an option names, if any."""
+    return {key: channel} if isinstance(channel := getattr(method, key), Channel) else {}
 
 
 def written_kind(key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
+BACKHAUL = "backhaul"
+"""The table that a run with edge servers adds."""
 
 _TOTALS = {
     "time": ("float64", "The simulated clock"),

@@ -16,10 +16,10 @@ from fedsim_des.core.work import Buffers, Declared, Loss, Work
 from fedsim_des.federation.budget import ROUNDING, Tariff, Totals
 from fedsim_des.federation.ledger import Ledger, Rows
 from fedsim_des.federation.pipeline import Pipeline, Traffic
-from fedsim_des.federation.records import Ids, Reply, RunEnded, Strategy
+from fedsim_des.federation.records import Ids, Reply, RunEnded, Strategy, Visit
 from fedsim_des.federation.roster import Roster
 from fedsim_des.federation.setting import Setting
-from fedsim_des.world.job import Job
+from fedsim_des.world.job import Job, Route
 from fedsim_des.world.world import World
 
 Assignment = Work | Callable[[int], Work]
@@ -37,11 +37,13 @@ class Order(NamedTuple):
     extra: Traffic | None = None
     """What secure aggregation adds to each job."""
     protocol: bool = False
+    route: Route = "server"
 
 
 FEW_IN_FLIGHT = 8
 PATIENCE = 10_000
 """Failed attempts in one round, or rounds in one instant, after which a run counts as stalled."""
+STUCK = "the jobs in flight can never finish: a link or a device stays at rate zero"
 
 
 @dataclass
@@ -56,6 +58,10 @@ class ExchangeState:
     """Jobs that have ended and that the algorithm has yet to receive."""
     settled: list[Reply] = field(default_factory=list)
     """Jobs of this round whose outcome is decided."""
+    visits: list[Visit] = field(default_factory=list)
+    """The edge servers that have this round's model."""
+    carried: deque[Job] = field(default_factory=deque)
+    """Their transfers that have just ended."""
     failed_attempts: int = 0
     idle_rounds: int = 0
     last_spent: float = 0.0
@@ -96,9 +102,8 @@ class Exchange:
 
     def send(self, clients: list[int], strategy: Strategy, order: Order, finish_by: int | None = None) -> list[Reply]:
         """Make one contact with available clients."""
-        state, now, (work, down, up, buffers, extra, protocol) = self.state, self.world.now, order
-        if self._metered or (self._horizon is not None and now >= self._horizon):
-            self.check_budgets(self.totals(), ignore="cost")
+        state, now, (work, down, up, buffers, extra, protocol, route) = self.state, self.world.now, order
+        self.check_may_send()
         works = [work(client) for client in clients] if callable(work) else [work] * len(clients)
         rows = self.samples[clients].tolist()
         passes = [each.passes(held) for each, held in zip(works, rows, strict=True)]
@@ -118,11 +123,33 @@ class Exchange:
                     size_down, size_up = size_down + extra.bytes_down, size_up + extra.bytes_up
                     seconds += extra.seconds
                 last, forward = each, each.forward if type(each) is Declared else type(each) is Loss
-            job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds, protocol)
+            job = Job(
+                id, client, steps, samples, size_down, size_up, finish_by, forward, seconds, protocol, route=route
+            )
             replies.append(Reply(client, each, job, contact, buffers, download))
         state.flight.update(enumerate(replies, first))
         self.world.start([reply.job for reply in replies])
         return replies
+
+    def check_may_send(self) -> None:
+        if self._metered or (self._horizon is not None and self.world.now >= self._horizon):
+            self.check_budgets(self.totals(), ignore="cost")
+
+    def carry(self, visit: Visit, down: float, up: float) -> Job:
+        """Start a transfer between the server and an edge. It is no contact, and has no price."""
+        assert visit.cell is not None
+        ledger = self.state.ledger
+        job = Job(ledger.jobs, visit.cell, 0, 0, down, up, route="backhaul", number=2 * self.state.round + bool(up))
+        ledger.jobs += 1
+        visit.transfers.append(job)
+        self.world.start([job])
+        return job
+
+    def end_visit(self, visit: Visit) -> None:
+        """Stop waiting for an edge."""
+        visit.end = self.world.now
+        if visit.transfers and visit.transfers[-1].fate is None:
+            self.world.cancel(visit.transfers[-1])
 
     def collect(self, replies: list[Reply], close: int | None, wanted: int, cancel: bool) -> None:
         """Wait for one contact's jobs, until the tick `close` or until `wanted` have arrived. The rest are late."""
@@ -133,17 +160,27 @@ class Exchange:
                 while inbox:
                     if inbox[0].contact is not contact:
                         others.append(inbox.popleft())
-                    elif (reply := self.take()).outcome == "unfinished":
-                        wanted -= 1
-                        if wanted < 0:
-                            reply.outcome = "late"
+                    else:
+                        wanted = self.admit(wanted)
         finally:  # The run may end meanwhile, and its tables still need these jobs.
             inbox += others
         if contact.waiting:
-            for reply in replies:
-                if reply.heard is None:
-                    reply.outcome = "late"
-                    self.abandon(reply, cancel)
+            self.give_up(replies, cancel)
+
+    def admit(self, wanted: int) -> int:
+        """Take the next job from the inbox, for a contact that wants so many more arrivals. Gives the new number."""
+        if (reply := self.take()).outcome != "unfinished":
+            return wanted
+        if wanted <= 0:
+            reply.outcome = "late"
+        return wanted - 1
+
+    def give_up(self, replies: list[Reply], cancel: bool) -> None:
+        """Those of these jobs that are still waited for are late."""
+        for reply in replies:
+            if reply.heard is None:
+                reply.outcome = "late"
+                self.abandon(reply, cancel)
 
     def mark_used(self, replies: list[Reply]) -> list[Reply]:
         """Gives those that were not used before."""
@@ -166,23 +203,41 @@ class Exchange:
         self.roster.awaited[[reply.client for reply in awaited]] = True
         self.remember_totals()
 
-    def advance(self, until: int | None) -> bool:
-        """Let time pass until the server learns something (True), or until the tick `until` (False)."""
+    def advance(self, until: int | None, or_still: bool = False) -> bool:
+        """Let time pass until the server learns something (True), or until the tick `until` (False).
+
+        With `or_still`, it is also False as soon as nothing in flight can ever end.
+        """
         state, horizon = self.state, self._horizon
         cut = horizon is not None and (until is None or until > horizon)
-        jobs = self.world.advance(horizon if cut else until)
+        jobs = self.world.advance(horizon if cut else until, or_still)
+        if not jobs and or_still and self.world.now != horizon:
+            return False
         if not jobs and cut:
             raise RunEnded("budget", "time budget spent")
         if not jobs and until is None:
-            raise RunEnded("stalled", "the jobs in flight can never finish: a link or a device stays at rate zero")
+            raise RunEnded("stalled", STUCK)
         for job in jobs:
-            reply = state.flight.pop(job.id)
-            if reply.heard is not None:
+            if (reply := state.flight.pop(job.id, None)) is None:
+                state.carried.append(job)
+            elif reply.heard is not None:
                 self._discard(reply)
-                continue
-            state.ledger.stop_waiting(reply, self.world.now, self.rows)
-            state.inbox.append(reply)
+            else:
+                state.ledger.stop_waiting(reply, self.world.now, self.rows)
+                state.inbox.append(reply)
         return bool(jobs)
+
+    def wait(self, clients: Ids | None, until: int | None) -> None:
+        """Let time pass until a job ends, one of `clients` or of all comes online, or the tick `until`."""
+        online = self.roster.next_online(clients)
+        if online is None and not self.state.flight and until is None:
+            cause = (
+                "it has yet to receive the replies that have come"
+                if self.state.inbox
+                else "no other client will come online"
+            )
+            raise RunEnded("stalled", f"the method finds nobody to contact, and {cause}")
+        self.advance(online if until is None else min(until, online or until))
 
     def sleep(self, until: int) -> None:
         while self.advance(until):
@@ -252,6 +307,11 @@ class Exchange:
                 self._discard(reply)
         for reply in overtaken:
             reply.outcome = "dropped" if reply.job.fate == "dropped" else "unfinished"
+        for visit in state.visits:
+            if visit.end is None:
+                self.end_visit(visit)
+            elif visit.outcome == "used":
+                visit.outcome = "unfinished"
         state.flight.clear()
         state.inbox.clear()
         self._write_settled()
@@ -311,3 +371,6 @@ class Exchange:
         state.settled.sort(key=lambda reply: (reply.contact.id, reply.client))
         state.ledger.write_jobs(state.settled, self.rows)
         state.settled = []
+        if state.visits:
+            state.ledger.write_visits(state.visits, state.round + 1, self.rows, self.setting.sized)
+            state.visits = []

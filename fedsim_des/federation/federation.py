@@ -2,7 +2,8 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,13 +14,19 @@ from fedsim_des.core.work import Vector
 from fedsim_des.federation.combiners import Sum
 from fedsim_des.federation.exchange import Assignment, Order
 from fedsim_des.federation.oracle import Oracle
-from fedsim_des.federation.records import SEALED, Ids, Model, Reply, RunEnded, Selection, Strategy
+from fedsim_des.federation.records import SEALED, Ids, Model, Reply, Selection, Strategy
 from fedsim_des.federation.secure_round import Contact, SecureRound
 from fedsim_des.federation.simulation import Simulation
+
+if TYPE_CHECKING:
+    from fedsim_des.federation.hierarchy import Hierarchy
 
 
 class Federation:
     """One run's server. Times are simulated seconds, and it shows only what a real server could know by now."""
+
+    first_client = 0
+    """The number in the fleet of its client 0. It differs only for an edge server."""
 
     def __init__(self, simulation: Simulation) -> None:
         self.setting, self.seed, self.clients = simulation.setting, simulation.seed, simulation.setting.clients
@@ -38,6 +45,13 @@ class Federation:
     def model(self) -> Model:
         """The model after the last round."""
         return self._simulation.model
+
+    @cached_property
+    def edges(self) -> "Hierarchy":
+        """The edge servers, for a method whose seams have a `backhaul`."""
+        from fedsim_des.federation.hierarchy import Hierarchy  # Each of them is a Federation in turn.
+
+        return Hierarchy(self._simulation)
 
     @property
     def now(self) -> float:
@@ -98,15 +112,8 @@ class Federation:
 
     def wait(self, clients: ArrayLike | None = None, until: float | None = None) -> None:
         """Let time pass until a job ends, one of `clients` (by default, anyone) comes online, or the time `until`."""
-        online = self._roster.next_online(None if clients is None else np.asarray(clients, dtype=np.int64))
-        if online is None and not self._exchange.state.flight and until is None:
-            cause = (
-                "it has yet to receive the replies that have come"
-                if self.in_flight
-                else "no other client will come online"
-            )
-            raise RunEnded("stalled", f"the method finds nobody to contact, and {cause}")
-        self._exchange.advance(online if until is None else min(ticks(until), online or ticks(until)))
+        whom = None if clients is None else np.asarray(clients, dtype=np.int64)
+        self._exchange.wait(whom, None if until is None else ticks(until))
 
     def send(
         self, selection: Selection, work: Assignment, *, down: float | None = None, up: float | None = None
@@ -169,9 +176,14 @@ class Federation:
 
         With `retry`, wait for clients that are offline and contact lost ones again, charged, until all have replied.
         """
-        replies = [reply for reply in self.gather(selection, work, down=down, up=up, retry=retry) if reply.usable]
+        jobs = await self.gathered(selection, work, down=down, up=up, retry=retry)
+        replies = [reply for reply in jobs if reply.usable]
         await self.use(replies)
         return replies
+
+    async def gathered(self, selection: Selection, work: Assignment, **policy: Any) -> list[Reply]:
+        """`gather`, for code that may also run on an edge server, where the other edges go on meanwhile."""
+        return self.gather(selection, work, **policy)
 
     def gather(
         self,

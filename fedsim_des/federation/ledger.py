@@ -4,9 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from fedsim_des.core.tables import BACKHAUL
 from fedsim_des.core.units import NS
 from fedsim_des.federation.budget import ROUNDING, Tariff
-from fedsim_des.federation.records import Contact, Reply, RunEnded, Strategy
+from fedsim_des.federation.records import Contact, Reply, RunEnded, Strategy, Visit
 
 
 @dataclass
@@ -57,6 +60,22 @@ class Ledger:
             rows.standard["contacts"].append(
                 (self.seed, contact.id, *when, contact.cost, contact.price_factor, contact.clients, reply.client)
             )
+
+    def write_visits(self, visits: list[Visit], round: int, rows: Rows, sized: bool) -> None:
+        """Enter a round's rows of the table `backhaul`. Bytes are missing unless vectors are `sized`."""
+
+        def column(name: str) -> Any:
+            return np.array([getattr(visit, name) for visit in visits], float)
+
+        outcomes = np.array([visit.outcome for visit in visits])
+        block = {"seed": self.seed, "round": round, "cell": column("cell")}
+        block |= {name: column(name) / NS for name in ("start", "download_end", "compute_end", "end")}
+        block |= {"outcome": outcomes, "edge_rounds": column("edge_rounds").astype(np.int64)}
+        block |= {name: np.where(outcomes == "used", column(name), 0.0) for name in ("weight", "effective_weight")}
+        for name in ("bytes_down", "bytes_up"):
+            moved = [sum(getattr(job, name) for job in visit.transfers) for visit in visits]
+            block[name] = np.array(moved, float) if sized else np.nan
+        rows.extra[BACKHAUL].append(block)
 
     def write_jobs(self, replies: list[Reply], rows: Rows) -> None:
         """Enter jobs whose outcome is final."""

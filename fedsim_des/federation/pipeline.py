@@ -34,6 +34,8 @@ class Seams:
     """The largest weight of a reply, if the method knows it before any has come. Noise is scaled to it."""
     secret_sample: bool = False
     """Whether every round is on a Poisson sample whose privacy is amplified."""
+    backhaul: "Seams | None" = None
+    """Those between edge servers and the server, for a method that has both tiers."""
 
     @property
     def sealed(self) -> bool:
@@ -103,6 +105,8 @@ class Pipeline:
         elif list(setting.stop.budgets()) == ["epsilon"]:
             raise InputError("`stop.epsilon` is the only budget, and this method has no `privacy`, so it would not end")
         self.down, self.up = Chain(seams.down, setting), Chain(seams.up, setting)
+        if seams.backhaul:  # Only to check its channels.
+            Pipeline(seams.backhaul, setting, seed)
         self.has_channels = bool(seams.down or seams.up)
         self.is_private = seams.privacy is not None
         self.state = PipelineState()

@@ -193,6 +193,22 @@ class Reply:
         return value
 
 
+@dataclass(slots=True, eq=False)
+class Visit:
+    """An edge server's part in one round of the server. Times are clock ticks."""
+
+    cell: int | None
+    start: int
+    download_end: int | None = None
+    compute_end: int | None = None
+    end: int | None = None
+    outcome: Literal["used", "empty", "late", "unfinished"] = "unfinished"
+    edge_rounds: int = 0
+    weight: float = 0.0
+    effective_weight: float = 0.0
+    transfers: list[Job] = field(default_factory=list)
+
+
 class RunEnded(BaseException):
     """Unwinds an algorithm's step when its run is over. It is no `Exception`, so user code cannot swallow it."""
 

@@ -26,6 +26,10 @@ class Setting:
     """Whether that is the likelier the later a job ends."""
     has_data: bool
     timing_only: bool
+    edges: int = 1
+    """The cells, and the groups without any."""
+    sized: bool = True
+    """False where neither a problem nor a `payload` gives a vector a size, so the tables show no bytes."""
 
     @property
     def capacity(self) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.streams import stream
-from fedsim_des.core.tables import COLUMNS
+from fedsim_des.core.tables import BACKHAUL, COLUMNS
 from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Buffers, Declared, Descend, Fetch, Gradient, Loss, Result, Vector
 from fedsim_des.engine.task import Task
@@ -84,7 +84,7 @@ class Simulation:
 
     def branch(self, seams: Seams, state: ServerState, channels: PipelineState | None = None) -> "Simulation":
         """The same run, with one clock and one ledger, for a server with these seams and this memory."""
-        branch, pipeline = copy(self), Pipeline(seams, self.setting, self.seed)
+        branch, pipeline = copy(self), Pipeline(replace(seams, backhaul=None), self.setting, self.seed)
         pipeline.state = channels or self._pipeline.state
         branch.seams, branch.state, branch.exchange = seams, state, copy(self.exchange)
         branch._pipeline = branch.exchange.pipeline = pipeline
@@ -97,7 +97,7 @@ class Simulation:
         return streams[purpose]
 
     def record(self, table: str, columns: dict[str, ArrayLike]) -> None:
-        if not (table.isascii() and table.isidentifier()) or table.lower() in (*COLUMNS, *_FOLDERS):
+        if not (table.isascii() and table.isidentifier()) or table.lower() in (*COLUMNS, BACKHAUL, *_FOLDERS):
             raise ValueError(f"'{table}' cannot name a table: use letters, digits and _, and not a built-in name")
         block = {"seed": self.seed, "round": self.exchange.state.round, "time": self._world.now / NS}
         self.rows.extra[table].append(block | {name: np.array(value) for name, value in columns.items()})

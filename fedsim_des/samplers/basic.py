@@ -99,4 +99,6 @@ class Fixed(Weighted, kind="fixed"):
             raise InputError("at least one must be above zero", ("probabilities",))
 
     def init(self, fed: Federation) -> ClientDistribution:
-        return ClientDistribution.of(fed, np.array(self.probabilities))
+        return ClientDistribution.of(
+            fed, np.array(self.probabilities[fed.first_client : fed.first_client + fed.clients])
+        )

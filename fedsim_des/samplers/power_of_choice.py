@@ -15,7 +15,7 @@ from fedsim_des.samplers.sampler import Sampler
 
 async def poll(fed: Federation, whom: Selection, batch_size: int | None, deadline: float | None) -> list[Reply]:
     """Ask clients for their loss on the server's model. Returns the replies that came in time."""
-    jobs = fed.gather(whom, Loss(fed.model.x, batch_size), deadline=deadline)
+    jobs = await fed.gathered(whom, Loss(fed.model.x, batch_size), deadline=deadline)
     replies = [job for job in jobs if job.usable]
     await fed.use(replies)
     return replies

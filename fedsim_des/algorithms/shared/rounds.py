@@ -175,7 +175,7 @@ class Rounds(Sampled):
         if self.cohort and self.over_selection > 1 and planned:
             first = math.ceil(len(planned) * self.cohort / len(selection.clients))
         deadline = self.deadline.seconds(fed.round, memory.times) if self.deadline else None
-        jobs = fed.gather(
+        jobs = await fed.gathered(
             selection, work, up=up, deadline=deadline, first=first, late=self.late, partial=self.partial_work
         )
         if self.deadline:
@@ -185,7 +185,7 @@ class Rounds(Sampled):
             weights = [1 / (self.cohort or len(selection.clients))] * len(in_time)
         else:
             weights = memory.weigher.weights(planned, [reply.client for reply in in_time], self.rule, self.lost_rule)
-        replies = in_time if len(in_time) >= self.quorum else []
+        replies = in_time if len(in_time) >= min(self.quorum, fed.clients) else []
         await fed.use(replies)
         for job in jobs:
             (self.sampler.observe if job.outcome == "used" else self.sampler.missed)(memory.sampler, job)

@@ -138,6 +138,8 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         loses_slow_jobs=any(g.availability or (g.dropout and g.dropout.mean_time_to_failure) for g in scenario.fleet),
         has_data=problem is not None,
         timing_only=timing_only,
+        edges=fleet.cells + sum(part.group.cell is None for part in fleet.parts),
+        sized=bool(not timing_only or problem or scenario.payload),
     )
     named = instance and problem and instance.client_names and isinstance(problem.data, Stored)
     columns = (*["name"] * bool(named), *(name for name in fleet.columns() if name != "group"))

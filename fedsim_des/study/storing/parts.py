@@ -113,8 +113,7 @@ def standard_table(table: str, records: list[tuple], case: Case, plan: Plan) -> 
     """Rows of one of the standard tables, as columns."""
     names = ["seed", *COLUMNS[table], *(case.setup.metrics if table == "metrics" else ())]
     columns = dict(zip(names, zip(*records, strict=True), strict=True))
-    scenario = case.setup.scenario
-    if case.setup.setting.timing_only and not (scenario.problem or scenario.payload):  # A vector has no size.
+    if not case.setup.setting.sized:
         columns = {name: values for name, values in columns.items() if not name.startswith("bytes")}
     return pa.table(
         {name: _column(columns.get(name), kind, len(records)) for name, kind in _types(table, plan).items()}
