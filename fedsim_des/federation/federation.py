@@ -215,10 +215,11 @@ class Federation:
 
         secure = self._simulation.seams.secure
         if secure and retry:
-            secure.check_everyone_answers(self.setting)
+            secure.check_everyone_answers(self.setting, len(todo))
             retry = False
         while todo:
-            clients = self._roster.take_available(todo, self.setting.capacity)
+            most = secure.contact_size(len(todo), self.setting.capacity) if secure else self.setting.capacity
+            clients = self._roster.take_available(todo, most)
             if not clients and not retry:
                 break
             if not clients:
@@ -290,5 +291,7 @@ class Federation:
         while len(clients) < protocol.needed and len(self.available()) < protocol.needed:
             self.wait()  # The round is lost at once, and so would be the next.
         replies = protocol.run(strategy, order, contact)
-        sums.unmasked.update(Counter(reply.contact.id for reply in replies if reply.usable))
+        summed = Counter(reply.contact.id for reply in replies if reply.usable)
+        sums.unmasked.update(summed)
+        self.record("secure_sums", clients=len(clients), left=protocol.present.sum(), summed=summed.total())
         return replies

@@ -45,9 +45,12 @@ class SecureAggregation(Options):
                 raise InputError(f"a client and its neighbours are only {self.neighbours + 1}", ("threshold",))
         return self
 
-    def check_everyone_answers(self, setting: Setting) -> None:
+    def check_everyone_answers(self, setting: Setting, clients: int) -> None:
         """For a method that asks again until all have replied, where a straggler's reply would be a sum of its own."""
-        last = setting.clients % setting.capacity or setting.capacity
+        last = clients
+        while last > setting.capacity >= self.needed(setting.capacity):
+            last -= self.contact_size(last, setting.capacity)
+        last = min(last, setting.capacity)
         if setting.loses_clients or last < self.needed(last):
             cause = "with `dropout` or `availability`" if setting.loses_clients else f"in a contact of {last}"
             raise InputError(
@@ -55,6 +58,11 @@ class SecureAggregation(Options):
                 "use fedavg, which with `batch_size: full` is GD on those who answer",
                 ("secure_aggregation",),
             )
+
+    def contact_size(self, waiting: int, capacity: int) -> int:
+        """As many as fit, but for those that the next contact needs to reach the threshold."""
+        needed = self.needed(waiting - capacity) if waiting > capacity else 0
+        return min(capacity, waiting - needed) if waiting >= 2 * needed else capacity
 
     def degree(self, clients: int) -> int:
         """Each client's neighbours in a cohort of this size."""

@@ -58,6 +58,7 @@ def test_below_the_threshold_the_round_is_lost(timeline, simulate):
     results = by_hand(timeline, threshold=3)
     assert results.runs["time"][0] == 54
     assert set(results.jobs["outcome"]) == {"late"}
+    assert results.table("secure_sums")[["clients", "left", "summed"]].to_numpy().tolist() == [[3, 2, 0]]
     method = {"deadline": 2, "secure_aggregation": {"threshold": 1}}
     assert not train(simulate, method, fleet={"compute": [1, 1, 3]})[1].any()
 
@@ -68,6 +69,14 @@ def test_neighbours_bound_the_traffic_and_each_needs_its_own_threshold(timeline)
     assert (jobs["bytes_down"] + jobs["bytes_up"]).sum() / 50 == 1e6 + 250_000 * 22 / 8 + KEY * (7 * 4 + 3)
     present = np.random.default_rng(0).random(11) < 0.6
     assert holders(present, 4).tolist() == [present[np.arange(i - 2, i + 3) % 11].sum() for i in range(11)]
+
+
+@pytest.mark.parametrize("method", [{}, {"algorithm": "gd"}])
+@pytest.mark.parametrize(("threshold", "sums"), [(None, [10, 9, 2]), (4, [10, 7, 4])])
+def test_capacity_leaves_nobody_in_a_contact_too_small_to_unmask(timeline, method, threshold, sums):
+    method = method | {"secure_aggregation": {"threshold": threshold}}
+    results = timeline({"count": 21, "compute": 1}, {"rounds": 1}, method, costs={"capacity": 10})
+    assert results.table("secure_sums")["summed"].tolist() == sums
 
 
 def test_a_server_with_too_few_clients_waits_for_more(timeline):

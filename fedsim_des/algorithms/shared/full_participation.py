@@ -21,7 +21,7 @@ class FullParticipation(Algorithm):
     def check(self, setting: Setting) -> None:
         super().check(setting)
         if self.secure_aggregation:
-            self.secure_aggregation.check_everyone_answers(setting)
+            self.secure_aggregation.check_everyone_answers(setting, setting.clients)
 
     def contacts_everyone(self) -> bool:
         return True
