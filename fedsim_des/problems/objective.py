@@ -317,7 +317,7 @@ def _attempt(cause: str, key: tuple[str, ...], code: Callable[..., Any], *argume
     try:
         return code(*arguments)
     except Exception as error:
-        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+        kind = "" if type(error) in (ValueError, InputError) else f"{type(error).__name__}: "
         raise InputError(f"{cause}: {kind}{error}", ("problem", *key)) from error
 
 

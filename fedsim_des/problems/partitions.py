@@ -13,6 +13,7 @@ from fedsim_des.problems.dataset import Dataset, Samples
 from fedsim_des.problems.strata import in_proportion, strata
 
 KEY = ("problem", "partition")
+UNUSED = -1
 
 
 class Partition(Component, family="partition"):
@@ -20,6 +21,8 @@ class Partition(Component, family="partition"):
 
     skews_classes: ClassVar[bool] = True
     """Whether a client's mix of classes is more than chance, so that its held-out rows should have the same."""
+    leaves_rows: ClassVar[bool] = False
+    """Whether a row's owner may be `UNUSED`."""
 
     def owners(self, data: Dataset, rows: Ints, clients: int, rng: np.random.Generator) -> Ints:
         """The client of each of `rows`, which index `data.train` in file order."""

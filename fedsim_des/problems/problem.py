@@ -3,13 +3,14 @@
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from fedsim_des.core.errors import InputError, InputWarning
 from fedsim_des.core.streams import stream
+from fedsim_des.problems import flower_partitions  # noqa: F401  It registers its kind.
 from fedsim_des.problems.counting import Ints, stratified
 from fedsim_des.problems.dataset import Dataset, Needs, Samples
 from fedsim_des.problems.instance import Instance, Split
@@ -17,10 +18,12 @@ from fedsim_des.problems.memory import require_memory
 from fedsim_des.problems.models import ModuleModel, seeded
 from fedsim_des.problems.objective import Objective
 from fedsim_des.problems.padding import PADDING
-from fedsim_des.problems.partitions import Iid, Natural, Partition
+from fedsim_des.problems.partitions import UNUSED, Iid, Natural, Partition
+from fedsim_des.problems.pretrained import Transformer
 from fedsim_des.problems.scaling import prepared
 from fedsim_des.problems.sources import DataSource
 from fedsim_des.problems.sources.base import Generated, Stored
+from fedsim_des.problems.sources.huggingface import NEXT_TOKEN, HuggingFaceData
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Chosen = dict[str, tuple[Samples, Ints]]
@@ -43,6 +46,18 @@ class Problem(Objective):
     """Where test rows name their clients: `seen` keeps only the rows of clients that train."""
     weights: Literal["samples", "equal"] = "samples"
     """Each client's share of the objective: by its number of rows, or the same for all that have any."""
+
+    @field_validator("data")
+    @classmethod
+    def _as_the_model_reads_it(cls, data: DataSource, info: ValidationInfo) -> DataSource:
+        if not (isinstance(data, HuggingFaceData) and isinstance(model := info.data.get("model"), Transformer)):
+            return data
+        defaults: dict[str, Any] = (
+            {} if data.tokenizer else {"tokenizer": model.source, "tokenizer_revision": model.revision}
+        )
+        if model.head == "causal_lm" and "label" not in data.model_fields_set:
+            defaults["label"] = NEXT_TOKEN
+        return data.model_copy(update=defaults)
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:
@@ -93,6 +108,8 @@ class Problem(Objective):
         chosen = self._choose_rows(data, members, seed)
         rows = chosen["train"][1]
         owners = np.asarray(partition.owners(data, rows, clients, stream(seed, "partition")))
+        if partition.leaves_rows:
+            rows, owners = rows[owners != UNUSED], owners[owners != UNUSED]
         if owners.shape != rows.shape or owners.dtype.kind not in "iu" or owners.min() < 0 or owners.max() >= clients:
             message = f"owners() must give each of the {len(rows):,} rows a client from 0 to {clients - 1}"
             raise InputError(message, ("problem", "partition"))

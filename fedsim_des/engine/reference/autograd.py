@@ -131,7 +131,8 @@ class Reference(Blockwise):
         return 1
 
     def scored_rows(self, lanes: int) -> int:
-        return min(4096, max(32, (2**22 if self.arrays.on_host else 2**28) // self.trial.values))
+        fewest = min(32, 1 + 2**26 // self.trial.values)  # A language model's outputs are large.
+        return min(4096, max(fewest, (2**22 if self.arrays.on_host else 2**28) // self.trial.values))
 
     def heavy(self, width: int) -> bool:
         # Dropout draws from the one global generator, which threads cannot share.

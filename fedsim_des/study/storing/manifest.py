@@ -91,7 +91,7 @@ def _point(setup: Setup) -> Manifest:
         "costs": {strategy: costs.base(strategy) for strategy in ("arbitrary", "random", "delegate")},
         **setup.names,
         "definition": plain(definition),
-        "hashes": hashes(definition),
+        "hashes": hashes(definition) | ({"the model's frozen base": setup.base_name} if setup.base_name else {}),
         "methods": {},
     }
 
