@@ -1,9 +1,13 @@
 """The interface of an algorithm."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import iscoroutinefunction
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BeforeValidator
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Component
@@ -12,10 +16,20 @@ from fedsim_des.federation import compression as _compression  # noqa: F401  It 
 from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.combiners import Combiner, Sum
 from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.personal import FineTune
 from fedsim_des.federation.pipeline import Seams
 from fedsim_des.federation.privacy import Privacy
 from fedsim_des.federation.secure import SecureAggregation
 from fedsim_des.federation.setting import Setting
+
+
+def _patterns(value: Any) -> Any:
+    """One pattern needs no list, and a layer's number no quotes."""
+    items = [value] if isinstance(value, str | int) else [] if value is None else value
+    return [str(item) if type(item) is int else item for item in items] if isinstance(items, list | tuple) else items
+
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns, json_schema_input_type=str | int | list | None)]
 
 
 @dataclass
@@ -39,6 +53,10 @@ class Algorithm(Component, family="algorithm"):
     self_contained: ClassVar[bool] = False
     """Whether it brings its own data and model, and ends by itself. It then needs no `problem`, its state holds the
     last round's `metrics` and an empty `x`, and a run of it is made alone and is not saved before it has ended."""
+    corrects_every_parameter: ClassVar[bool] = False
+    """Whether its clients descend along the global gradient, which `personal` parameters lack."""
+    is_baseline: ClassVar[bool] = False
+    """Whether it trains outside the fleet. It then has no time or cost, and takes no part in the race."""
 
     compression: Channel | None = None
     """Shrinks each upload, and so its time."""
@@ -50,6 +68,10 @@ class Algorithm(Component, family="algorithm"):
     """Clips each update and adds noise to their sum. It adds `epsilon` to the tables, and allows `stop.epsilon`."""
     secure_aggregation: SecureAggregation | None = None
     """Pays for hiding each update from the server: the exchanges, bytes, time and rounding. `{}` takes the defaults."""
+    personal: Patterns = ()
+    """Names of parameters, buffers or layers that stay on each client and never travel. `*` stands for any text."""
+    fine_tune: FineTune | None = None
+    """Each client adapts the model on its own rows before it is scored. `{}` takes the defaults."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # A user's method may have the name of a seam's key, and is then no option.
@@ -91,7 +113,30 @@ class Algorithm(Component, family="algorithm"):
         seams = Seams(down, up, combiner, privacy, secure, self.weight_under_privacy())
         if seams.sealed:
             self._check_sealed(seams)
-        return seams
+        return self._with_client_models(seams)
+
+    def _with_client_models(self, seams: Seams) -> Seams:
+        personal = self.personal if isinstance(self.personal, tuple) else ()
+        fine_tune = self.fine_tune if isinstance(self.fine_tune, FineTune) else None
+        for key in ["personal"] * bool(personal) + ["fine_tune"] * bool(fine_tune):
+            if cause := self._cannot_take(key):
+                raise InputError(f"{self.describe()['algorithm']} {cause}, so it cannot take `{key}`", (key,))
+        return replace(seams, personal=personal, fine_tune=fine_tune)
+
+    @classmethod
+    def _cannot_take(cls, key: str) -> str | None:
+        if key in ("personal", "fine_tune") and cls.self_contained:
+            return "trains and scores its own model"
+        needs_all = key == "personal" and cls.corrects_every_parameter
+        return "needs the global gradient of every parameter" if needs_all else None
+
+    def setting_for(self, study: Setting) -> Setting:
+        """The study's setting, unless the method ends by a rule of its own."""
+        return study
+
+    def usual_job(self, rows: NDArray) -> tuple[NDArray, NDArray]:
+        """The steps and samples of a job on clients with so many rows, by which the report sorts them by speed."""
+        return np.ones_like(rows), rows
 
     def weight_under_privacy(self) -> float | None:
         """The largest weight of a reply under `privacy`, if that is fixed. Otherwise each sum's own largest counts."""
@@ -153,7 +198,7 @@ class Algorithm(Component, family="algorithm"):
     @classmethod
     def inherits(cls, key: str, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
         """Whether a key of `defaults` that this algorithm accepts applies to a method with these options of its own."""
-        return not (key == "combine" and cls.applies_replies_alone)
+        return not ((key == "combine" and cls.applies_replies_alone) or cls._cannot_take(key))
 
 
 def chain(method: Algorithm, key: str) -> dict[str, Channel]:

@@ -29,6 +29,7 @@ class Saber(LocalTraining, kind="saber"):
     """
 
     applies_replies_alone = True
+    corrects_every_parameter = True
 
     variant: Literal["full", "partial"] = "full"
     """`partial` synchronises only at the start, so the errors of v are never corrected."""

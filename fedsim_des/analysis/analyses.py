@@ -11,6 +11,7 @@ from fedsim_des.analysis import prices
 from fedsim_des.analysis.activity import Activity
 from fedsim_des.analysis.curves import curves
 from fedsim_des.analysis.folder import Folder
+from fedsim_des.analysis.spread import spread
 from fedsim_des.analysis.summary import speedup, summary
 from fedsim_des.analysis.targets import to_target
 from fedsim_des.analysis.trace import chrome_trace
@@ -39,6 +40,7 @@ class Analyses(Folder):
     speedup = _warning_if_unfinished(speedup)
     to_target = to_target
     curves = curves
+    spread = spread
     cost_by_strategy = prices.cost_by_strategy
     chrome_trace = chrome_trace
 
@@ -49,7 +51,7 @@ class Analyses(Folder):
 
     @cached_property
     def plot(self) -> "Plots":
-        """Figures: `curves`, `comparison`, `sweep`, `time_breakdown`, `timeline`, `sampling` and more."""
+        """Figures: `curves`, `comparison`, `spread`, `sweep`, `time_breakdown`, `timeline`, `sampling` and more."""
         from fedsim_des.analysis.figures import Plots
 
         return Plots(self)

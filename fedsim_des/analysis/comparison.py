@@ -29,10 +29,12 @@ class Comparison:
         self.metric = self.metric if self.metric in folder.metric_names else None
         self.runs = {case.method: case.runs for case in folder.cases if case.point == point}
         idle = idle_runs(folder)["idle"].to_numpy()
-        trained = np.array([idle[runs].mean() <= 0.5 for runs in self.runs.values()])
+        outside = folder.is_baseline(rows)
+        self.baselines = rows[outside]
+        trained = np.array([idle[runs].mean() <= 0.5 for runs in self.runs.values()]) & (~outside | outside.all())
         self.any_trained = bool(trained.any())
         # A method that never trained has quick rounds and a harmless loss, and must not win by them.
-        self.trained = rows[trained] if self.any_trained else rows
+        self.trained = rows[trained if self.any_trained else ~outside | outside.all()]
         fleeting = loses_target(self.trained) if self.target else pd.Series(False, self.trained.index)
         self.fleeting = self.trained[fleeting]
         self.contenders = self.trained if fleeting.all() else self.trained[~fleeting]

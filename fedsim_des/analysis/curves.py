@@ -40,9 +40,9 @@ def curves(folder: Folder, metric: str = "train_loss", x: str = "time", steps: i
     ends = pd.Series([np.quantile(lasts[case.runs], 0.5, method="higher") for case in folder.cases])
     points = np.array([case.point for case in folder.cases])
     grids = {point: _grid(firsts[point], own.max(), steps) for point, own in ends.groupby(points)}
-    frames = []
+    frames, outside = [], folder.is_baseline(folder.runs)
     for case, end in zip(folder.cases, ends, strict=True):
-        if x == "epsilon" and not measurable[case.runs].any():
+        if (x == "epsilon" or outside[case.runs[0]]) and not measurable[case.runs].any():
             continue
         grid = np.append(grids[case.point][grids[case.point] < end], end)
         table = np.empty((len(case.runs), len(grid)))

@@ -43,11 +43,11 @@ class Canvas:
             self.axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
     @classmethod
-    def with_rows(cls, ax: Axes | None, rows: Sequence[object]) -> "Canvas":
+    def with_rows(cls, ax: Axes | None, rows: Sequence[object], row_height: float = 0.28) -> "Canvas":
         """With a labelled row for each of `rows`, from the top."""
         names = [label(row, 20) for row in rows]
         lines = max((name.count("\n") for name in names), default=0) + 1
-        canvas = cls(ax, max(1.7, 0.7 + len(names) * max(0.28, 0.16 * lines)))
+        canvas = cls(ax, max(1.7, 0.7 + len(names) * max(row_height, 0.16 * lines)))
         canvas.axes.set_yticks(range(len(names)), names)
         canvas.axes.set_ylim(len(names) - 0.4, -0.6)
         canvas.axes.grid(False, axis="y")

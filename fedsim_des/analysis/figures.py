@@ -11,11 +11,12 @@ from matplotlib.lines import Line2D
 
 from fedsim_des.analysis.activity import PHASES, TIMES, Activity, phase_edges
 from fedsim_des.analysis.comparison import loses_target
-from fedsim_des.analysis.curves import curves
+from fedsim_des.analysis.curves import curves, final_values
 from fedsim_des.analysis.drawing import Canvas, Drawn, label, log_if_wide
 from fedsim_des.analysis.folder import Folder, WhichPoint
 from fedsim_des.analysis.pace import unlike_rounds
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
+from fedsim_des.analysis.spread import By, main_client_metric, spread
 from fedsim_des.analysis.summary import compared_amounts, summary
 from fedsim_des.analysis.targets import Wanted, has_target, higher_is_better, own_target
 from fedsim_des.analysis.wording import point_name, readable
@@ -59,12 +60,22 @@ class Plots:
                 axes.plot(own[x], own[metric], color=style["color"], **guess)
                 marks["not evaluated"] = Line2D([], [], color="#777", **guess)
             axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
-        shown = rows[metric].dropna().tolist()
+        shown, outside = rows[metric].dropna().tolist(), self._results.is_baseline(self._results.by_case([]))
+        for case, final, baseline in zip(
+            self._results.cases, final_values(self._results, metric), outside, strict=True
+        ):
+            if baseline and x != "rounds" and case.point == index and np.isfinite(final.estimate):
+                style = self._style(case.method) | {"linestyle": (0, (4, 1, 1, 1)), "linewidth": 1}
+                lines[f"{case.method}, at its end"] = axes.axhline(final.estimate, **style)
+                shown.append(final.estimate)
+        levels = shown[rows[metric].count() :]
         if (target := own_target(self._results, index)) and target.metric == metric:
             lines["the target"] = axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (6, 3)))
             shown.append(target.threshold)
         if shown and higher_is_better(self._results, metric):
-            _fit_rising(axes, shown, least_end=min(rows.groupby("method")[metric].last().min(), shown[-1]))
+            _fit_rising(
+                axes, shown, least_end=min([*rows.groupby("method")[metric].last().dropna(), *levels, shown[-1]])
+            )
         elif shown:
             _fit_falling(axes, shown, start=rows.loc[rows[x] == 0, metric].max())
         # Methods that end far apart need a logarithmic axis, but not one that ended by diverging.
@@ -108,6 +119,27 @@ class Plots:
         canvas.name_axis("x", measure, f"{readable(measure)} to target")
         return canvas.done(marks)
 
+    def spread(
+        self, metric: str | None = None, by: By = None, point: WhichPoint = None, *, ax: Axes | None = None
+    ) -> Drawn:
+        """A metric over the clients at the end: for all, or by `group`, `speed` or `client`. See `Results.spread`."""
+        metric = metric or main_client_metric(self._results)
+        rows = self._results.rows_at(spread(self._results, metric, by), point).replace([np.inf, -np.inf], np.nan)
+        methods = list(dict.fromkeys(rows["method"]))
+        names = list(rows[by].drop_duplicates().sort_values()) if by else methods
+        canvas = Canvas.with_rows(ax, names, row_height=0.1 + 0.11 * len(methods) if by else 0.28)
+        axes, lines, step = canvas.axes, {}, 0.75 / max(1, len(methods)) if by else 0
+        for place, method in enumerate(methods):
+            own, colour = rows[rows["method"] == method], self._style(method)["color"]
+            y = pd.Index(names).get_indexer(own[by or "method"]) + (place - (len(methods) - 1) / 2) * step
+            axes.hlines(y, own["p10"], own["p90"], color=colour, linewidth=1)
+            axes.hlines(y, own["p25"], own["p75"], color=colour, linewidth=4)
+            (lines[method],) = axes.plot(own["median"], y, "o", color=colour, markersize=5, mec="white", mew=0.6)
+        axes.set_xlabel(label(f"{readable(str(metric))} of a client", 55))
+        marks = {"quartiles": 4, "10th to 90th percentile": 1} if by != "client" else {}
+        legend = {name: Line2D([], [], color="#777", linewidth=width) for name, width in marks.items()}
+        return canvas.done((lines if by else {}) | legend)
+
     def sweep(self, measure: str = "time", target: Wanted = None, *, ax: Axes | None = None) -> Drawn:
         """Each method's amount to the target, or for a round or a reply if there is none, across the sweep points."""
         results = self._results
@@ -146,6 +178,7 @@ class Plots:
     def time_breakdown(self, point: WhichPoint = None, *, ax: Axes | None = None) -> Drawn:
         """Where the time of a mean job went."""
         rows = self._results.rows_at(Activity(self._results).time_breakdown(), point)
+        rows = rows[~self._results.is_baseline(rows)]
         axes = (canvas := Canvas.with_rows(ax, list(rows["method"]))).axes
         left, bars = np.zeros(len(rows)), {}
         for phase, colour in _PHASE_COLOURS.items():
@@ -205,7 +238,7 @@ class Plots:
     def progress(self, point: WhichPoint = None, *, ax: Axes | None = None) -> Drawn:
         """Rounds done against simulated time, a line for each of the first 20 seeds."""
         rows = self._results.rows_at(self._results.metrics, point)
-        rows = rows[rows["seed"].isin(rows["seed"].unique()[:20])]
+        rows = rows[rows["seed"].isin(rows["seed"].unique()[:20]) & rows["time"].notna()]
         axes = (canvas := Canvas(ax)).axes
         lines = {}
         for (method, _), own in rows.groupby(["method", "seed"], sort=False):
@@ -222,7 +255,8 @@ class Plots:
         rows = summary(self._results, target)
         if measure + suffix not in rows:
             raise InputError(unknown("measure", measure, [n.removesuffix(suffix) for n in rows if n.endswith(suffix)]))
-        return rows, measure + suffix
+        outside = self._results.is_baseline(rows)
+        return rows[~outside | outside.all()], measure + suffix
 
     def _style(self, method: Any) -> dict[str, Any]:
         lap, place = divmod(self._results.methods.index(method), len(_COLOURS))

@@ -100,9 +100,19 @@ class Folder:
         """A row per client and seed."""
         return self.table("clients")
 
+    @cached_property
+    def client_metrics(self) -> pd.DataFrame:
+        """A row per client that has test rows, at each run's last evaluation or at all."""
+        return self.table("client_metrics")
+
+    def is_baseline(self, rows: pd.DataFrame) -> np.ndarray:
+        """Which rows are of a method that trains outside the fleet, and so has no time or cost."""
+        flags = [[bool(at["methods"].get(name, {}).get("baseline")) for name in self.methods] for at in self.points]
+        return np.array(flags)[self.points_of(rows), pd.Index(self.methods).get_indexer(pd.Index(rows["method"]))]
+
     @property
     def tables(self) -> list[str]:
-        """The names that `table` takes: the standard five, then any that methods added."""
+        """The names that `table` takes: the standard ones, then any that methods added."""
         found = {part.parent.name for part in self.folder.glob("*/*.parquet")}
         return [
             *COLUMNS,

@@ -50,4 +50,5 @@ def _shared_out(folder: Folder, parts: pd.Series) -> pd.DataFrame:
     last = folder.metrics.groupby(folder.runs_of(folder.metrics)).last().rename(columns={"round": "rounds"})
     spent = last[list(MEASURES)].reindex(runs.index).astype(float).fillna(runs[list(MEASURES)])
     amounts = spent.div(spent["rounds"].clip(lower=1) * parts.fillna(1), axis=0)
-    return per_run(folder, finished, amounts.where(finished, most_at_point(folder, amounts), axis=0))
+    measured = finished | folder.is_baseline(runs)
+    return per_run(folder, finished, amounts.where(measured, most_at_point(folder, amounts), axis=0))

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from fedsim_des.analysis import prices
 from fedsim_des.analysis.analyses import Analyses
+from fedsim_des.analysis.client_models import own_tensors
 from fedsim_des.analysis.folder import WhichPoint
 from fedsim_des.analysis.scaler import Scaler
 from fedsim_des.analysis.summary import paired
@@ -30,14 +31,16 @@ class Results(Analyses):
     def __repr__(self) -> str:
         return f"<Results of '{self.manifest['name']}' in {self.folder}: {', '.join(self.methods)}>"
 
-    def model(self, method: str, seed: int | None = None, point: WhichPoint = None) -> dict[str, "torch.Tensor"]:
-        """The final `state_dict` of a run; by default, of the first seed."""
-        run = self.runs.iloc[self.run_index(method, seed, point)]
+    def model(
+        self, method: str, seed: int | None = None, point: WhichPoint = None, *, client: int | str | None = None
+    ) -> dict[str, "torch.Tensor"]:
+        """The final `state_dict` of a run; by default, of the first seed. With `client`, that client's own model."""
+        run = self.runs.iloc[index := self.run_index(method, seed, point)]
         path = model_path(self.folder, self.points[self.point_index(point)]["values"], method, int(run["seed"]))
         if not path.is_file() and path.name not in self._written.get("models", ()):
             cause = "the study is timing-only" if self.manifest["timing_only"] else f"its status is {run['status']}"
             raise InputError(f"no model was saved for '{method}' with seed {run['seed']}: {cause}")
-        state = load_model(path)
+        state = load_model(path) | own_tensors(self, index, path, client)
         # Arrays that have only their numbers, as a Flower app's may, are matched to a model by their order.
         return {key: state[key] for key in sorted(state, key=int)} if all(map(str.isdecimal, state)) else state
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from fedsim_des.analysis.analyses import Analyses
 from fedsim_des.analysis.comparison import Comparison
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
+from fedsim_des.analysis.spread import By, last_scores, main_client_metric
 from fedsim_des.analysis.tables import finals_table, leads_table, main_table, setup_table, tuning_table
 from fedsim_des.analysis.wording import TextTable, number, percent, plain, readable, with_unit
 from fedsim_des.core.tables import COLUMNS
@@ -24,6 +25,8 @@ class Picture(NamedTuple):
 
 
 Blocks = Iterator[Picture | TextTable]
+FEW_CLIENTS = 12
+"""Up to this many, each client gets a row of its own."""
 _PRICES = {"price_per_byte": ("price per GB", 1e9), "price_per_second": ("price per hour", 3600)}
 
 
@@ -60,8 +63,29 @@ def curves(results: Analyses, comparison: Comparison) -> Blocks:
     yield finals_table(comparison)
 
 
+def each_client(results: Analyses, comparison: Comparison) -> Blocks:
+    if not (metric := main_client_metric(results)):
+        return
+    scores, point = last_scores(results, metric).dropna(subset="score"), comparison.point
+    if (scores := scores[scores["point"] == point]).empty:
+        return
+    parts: dict[By, str] = {"client": "for each client"}
+    if scores["client"].nunique() > FEW_CLIENTS:
+        cuts: dict[By, str] = {"group": "in each group", "speed": "by the time that a job takes them"}
+        parts = {None: "over the clients"} | {by: f"of clients {cuts[by]}" for by in cuts if scores[by].nunique() > 1}
+    for by, words in parts.items():
+        caption = f"The final {readable(metric)} {words}, each on its own rows: medians over seeds."
+        yield Picture(f"clients-by-{by}" if by else "clients", caption, results.plot.spread(metric, by, point))
+        if by:
+            means = results.rows_at(results.spread(metric, by), point).pivot(index=by, columns="method", values="mean")
+            means = means[[method for method in results.methods if method in means]]
+            rows = [[plain(name), *map(number, own)] for name, own in means.iterrows()]
+            caption = f"The {'mean ' * (by != 'client')}{readable(metric)} {words}."
+            yield TextTable(caption, [by, *map(plain, means)], rows)
+
+
 def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
-    if comparison.measure != "time":
+    if comparison.measure != "time" or len(comparison.baselines) == len(comparison.rows):
         return
     caption = "A mean job. Waiting is the time from its end until the server stops waiting for the others."
     yield Picture("time-breakdown", caption, results.plot.time_breakdown(comparison.point))
@@ -88,7 +112,7 @@ def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
 
 def clients(results: Analyses, comparison: Comparison) -> Blocks:
     shares = pd.concat([results.activity.fairness(), results.activity.waste().drop(columns=results.keys)], axis=1)
-    shares = results.rows_at(shares, comparison.point)
+    shares = results.rows_at(shares[~results.is_baseline(shares)], comparison.point)
     names = {"coverage": "clients used", "jain": "evenness", "slowest_tenth": "held up by a tenth"}
     for name in ("late", "dropped", "wasted_time", "wasted_bytes", "wasted_energy"):
         if (shares[name] > 0).any():
@@ -99,6 +123,7 @@ def clients(results: Analyses, comparison: Comparison) -> Blocks:
     )
     yield _percentages(caption, shares, ["method"], names)
     groups = results.rows_at(results.activity.groups(), comparison.point)
+    groups = groups[~results.is_baseline(groups)]
     if groups["group"].nunique() > 1:
         yield _percentages("Each group's shares under each method.", groups, ["method", "group"], _shares(groups))
 
@@ -139,6 +164,7 @@ def setup(results: Analyses, comparison: Comparison) -> Blocks:
 SECTIONS: dict[str, Callable[[Analyses, Comparison], Blocks]] = {
     "Comparison": answer,
     "Curves": curves,
+    "Scores of the clients": each_client,
     "Where the time went": time_spent,
     "Participation and waste": clients,
     "Attackers": attackers,

@@ -67,7 +67,11 @@ def speedup(folder: Folder, baseline: str, measure: str = "time", target: Wanted
     amounts = compared_amounts(folder, target) if has_target(folder, target) else pace(folder)
     bases = {case.point: case.runs for case in folder.cases if case.method == baseline}
     rows = [paired(amounts, measure, bases.get(case.point, case.runs[:0]), case.runs) for case in folder.cases]
-    return folder.by_case(rows)
+    found = folder.by_case(rows)
+    outside = folder.is_baseline(found)
+    if outside[found["method"] == baseline].any():
+        raise InputError(f"'{baseline}' trains outside the fleet, so only its scores compare with a method's")
+    return found[~outside].reset_index(drop=True)
 
 
 def compared_amounts(folder: Folder, target: Wanted = None) -> pd.DataFrame:
@@ -137,5 +141,6 @@ def sample_of(amounts: pd.DataFrame, measure: str, runs: np.ndarray) -> Sample:
 def _estimates(folder: Folder, amounts: pd.DataFrame, measure: str, name: str) -> dict[str, np.ndarray]:
     names = [name + suffix for suffix in ("", "_low", "_high", "_at_least")]
     samples = (sample_of(amounts, measure, _compared(amounts, case.runs)) for case in folder.cases)
-    rows = [(*typical(sample), at_least(sample)) for sample in samples]
-    return dict(zip(names, np.reshape(rows, (-1, len(names))).T, strict=True))
+    rows = np.reshape([(*typical(sample), at_least(sample)) for sample in samples], (-1, len(names))).astype(float)
+    rows[folder.is_baseline(folder.by_case([])) & (measure != "rounds")] = nan
+    return dict(zip(names, rows.T, strict=True))

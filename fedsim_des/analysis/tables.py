@@ -1,6 +1,6 @@
 """A comparison's tables, as cells of text."""
 
-from math import inf, nan
+from math import inf, isnan, nan
 
 import pandas as pd
 
@@ -102,6 +102,8 @@ def _final(row: Row, metric: str) -> str:
 
 
 def _cell(row: Row, column: str, size: float, cut_short: bool) -> str:
+    if isnan(row[column]) and isnan(row[f"{column}_at_least"]):
+        return "-"
     if column.endswith("target") and row["missed"] == row["seeds"] and not cut_short:
         return "not reached"
     return interval(*(row[column + end] / size for end in ("", "_low", "_high", "_at_least")))
@@ -122,4 +124,5 @@ def _caption(comparison: Comparison, rows: list[list[str]], lost: bool) -> str:
         caption += f" Seeds that {comparison.missed} count as censored."
     if any(cell.startswith(">") for _, *cells in rows for cell in cells):
         caption += " Where too many did, > gives the mean as if they had arrived as they stopped."
+    caption += " Baselines train outside the fleet, and have no time or cost." * bool(len(comparison.baselines))
     return caption + " Lost counts the seeds that reached the target and ended clearly short of it." * lost

@@ -81,7 +81,7 @@ def to_target(folder: Folder, target: Wanted = None) -> pd.DataFrame:
     found = _bracket(folder, {run: course for run, course in courses.items() if not exact[points[run]]})
     seen, latest, earliest = (each.mask(pd.Series(exact[points]), recorded, axis=0) for each in found)
 
-    reached, spent = seen["time"].notna(), runs[list(MEASURES)].astype(float)
+    reached, spent = seen["rounds"].notna(), runs[list(MEASURES)].astype(float)
     gone = reached & (runs["status"] == "diverged")
     arrivals = seen["rounds"].to_numpy()
     gone |= np.array([run in courses and lost(*courses[run][1:], arrivals[run]) for run in runs.index], bool)
@@ -89,6 +89,7 @@ def to_target(folder: Folder, target: Wanted = None) -> pd.DataFrame:
     horizon = np.fmax(most_at_point(folder, spent), budgets.to_numpy()[points])
     bounds = _open_streaks(folder, courses).fillna(spent).mask(runs["status"].isin(FAILED), horizon, axis=0)
     amounts = seen.where(reached, bounds, axis=0)
+    amounts.loc[folder.is_baseline(runs), amounts.columns != "rounds"] = np.nan
     # Without noise epsilon is infinite, which is no amount to compare.
     amounts, earliest, latest = (each.replace(np.inf, np.nan) for each in (amounts, earliest, latest))
     ends = earliest.fillna(amounts).add_suffix("_earliest"), latest.fillna(amounts + np.inf).add_suffix("_latest")

@@ -11,8 +11,12 @@ from scipy.special import bdtr
 from fedsim_des.analysis.comparison import Comparison, Row
 from fedsim_des.analysis.curves import curves, last_values
 from fedsim_des.analysis.pace import ALIKE
+from fedsim_des.analysis.spread import main_client_metric, spread
 from fedsim_des.analysis.targets import higher_is_better
 from fedsim_des.analysis.wording import listed, number, plain, with_unit
+
+NEGLECT = 0.1
+"""A score that is worse than another by this share of it is worth a sentence."""
 
 
 def verdict(comparison: Comparison) -> list[str]:
@@ -21,6 +25,8 @@ def verdict(comparison: Comparison) -> list[str]:
         return ["No method trained: most runs used no reply or ended no round."]
     if comparison.all_at_start:
         return ["Every seed starts at the target, so it compares nothing.", "Choose a harder one."]
+    if len(comparison.baselines) == len(comparison.rows):
+        return [*_baselines(comparison)] or ["Baselines have no time or cost to compare."]
     if not comparison.has_leader:
         lines = _by_metric(comparison) if comparison.metric else ["No method finished enough of its runs."]
     elif comparison.cut_short:
@@ -31,7 +37,8 @@ def verdict(comparison: Comparison) -> list[str]:
         lines = [*_winner(comparison), *_by_cost(comparison)]
     else:
         lines = list(_by_pace(comparison))
-    return [*lines, *_caveats(comparison)] if comparison.target else lines
+    lines += _caveats(comparison) if comparison.target else ()
+    return [*lines, *_slow_clients(comparison), *_baselines(comparison)]
 
 
 def sweep_verdict(compared: list[Comparison]) -> str:
@@ -154,6 +161,38 @@ def _caveats(comparison: Comparison) -> Iterator[str]:
         yield "A harder target would use them all."
 
 
+def _baselines(comparison: Comparison) -> Iterator[str]:
+    """Their final values, beside the best of the methods."""
+    if not (metric := comparison.metric) or comparison.baselines.empty:
+        return
+    column, rows = f"final_{metric}", comparison.baselines.to_dict("records")
+    ends = listed(f"{row[column]:.4g} for {row['method']}" for row in rows)
+    if len(rows) < len(comparison.rows):
+        ranked = comparison.trained.sort_values(column, ascending=not higher_is_better(comparison.folder, metric))
+        ends += f", against {ranked[column].iloc[0]:.4g} for the best federated method, {plain(ranked.method.iloc[0])}"
+    yield f"Baselines are in no race. Their median final {metric} is {ends}."
+
+
+def _slow_clients(comparison: Comparison) -> Iterator[str]:
+    """Where the leader serves the slowest clients clearly worse than the fastest, and than a rival does."""
+    folder = comparison.folder
+    if not (comparison.has_leader and comparison.rivals and (metric := main_client_metric(folder))):
+        return
+    rows = folder.rows_at(spread(folder, metric, "speed"), comparison.point)
+    rows = rows[rows["method"].isin(comparison.trained["method"])]
+    slow = rows[rows["speed"] == rows["speed"].cat.categories[-1]].set_index("method")["mean"]
+    own = rows.loc[rows["method"] == comparison.leader, "mean"]
+    if comparison.leader not in slow or len(own) < 2:
+        return
+    sign = 1 if higher_is_better(folder, metric) else -1
+    rival, value = (sign * slow).idxmax(), slow[comparison.leader]
+    if all(sign * (other - value) > NEGLECT * abs(other) for other in (slow[rival], own.iloc[0])):
+        yield (
+            f"{plain(comparison.leader)} leaves slow clients behind: the slowest quarter end at a mean {metric} of "
+            f"{value:.3g}, against {own.iloc[0]:.3g} for the fastest, and {slow[rival]:.3g} under {plain(rival)}."
+        )
+
+
 def _by_metric(comparison: Comparison) -> list[str]:
     rows, metric = comparison.trained, str(comparison.metric)
     falls = not higher_is_better(comparison.folder, metric)
@@ -161,7 +200,9 @@ def _by_metric(comparison: Comparison) -> list[str]:
     value, measure = best[f"final_{metric}"], comparison.measure
     sooner = [row for row in others if isfinite(row[f"final_{metric}"]) and ALIKE * row[measure] < best[measure]]
     if not isfinite(value):
-        lines = [f"Every method{' that trained' * (len(rows) < len(comparison.rows))} diverged or crashed."]
+        lines = [
+            f"Every method{' that trained' * (len(rows) + len(comparison.baselines) < len(comparison.rows))} diverged or crashed."
+        ]
     elif sooner:
         first = min(sooner, key=lambda row: row[measure])
         lines = [
@@ -180,7 +221,8 @@ def _by_metric(comparison: Comparison) -> list[str]:
         return [*lines, "Set a target to compare the time and cost of reaching it."]
     if len(comparison.fleeting):
         return ["No method reached the target and kept it on enough seeds.", *lines]
-    none = (comparison.rows["missed"] == comparison.rows["seeds"]).all()
+    racing = comparison.rows.drop(comparison.baselines.index)
+    none = (racing["missed"] == racing["seeds"]).all()
     return [f"No method reached the target{'' if none else ' on enough seeds'}.", *lines]
 
 

@@ -1,6 +1,7 @@
 """Where a model's tensors lie in its flat vectors."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,6 +18,8 @@ class Layout:
     """The bytes of one of a vector's entries."""
     buffers: Shapes = field(default_factory=dict)
     buffer_bytes: int = 0
+    buffer_widths: dict[str, int] = field(default_factory=dict)
+    """The bytes of one of each buffer's entries."""
 
     @cached_property
     def size(self) -> int:
@@ -27,6 +30,13 @@ class Layout:
     def bytes(self) -> int:
         """The model's own size: a vector and the buffers."""
         return self.size * self.value_bytes + self.buffer_bytes
+
+    def without(self, names: Collection[str]) -> "Layout":
+        parameters, buffers = (
+            {name: shape for name, shape in own.items() if name not in names} for own in (self.parameters, self.buffers)
+        )
+        size = sum(math.prod(shape) * self.buffer_widths[name] for name, shape in buffers.items())
+        return Layout(parameters, self.value_bytes, buffers, size, self.buffer_widths)
 
     def split(self, vector: NDArray) -> dict[str, NDArray]:
         """Views of a vector's tensors, by name."""

@@ -1,7 +1,7 @@
 """The layout of a result folder: the one definition that its writer and its readers share.
 
 A table is a folder of Parquet parts. Each also has `method` (but for `clients`), `seed`, and a column per swept
-key. `metrics` adds a column per metric, and `clients` one per drawn delay, and `name` where the data names its
+key. `metrics` and `client_metrics` add a column per metric, and `clients` one per drawn delay, and `name` where the data names its
 clients. Times are simulated seconds.
 """
 
@@ -13,6 +13,10 @@ from typing import Any
 FORMAT_VERSION = 1
 BACKHAUL = "backhaul"
 """The table that a run with edge servers adds."""
+CLIENT_IDS = "<clients>"
+"""In a file of models for each client, whose the rows of every other tensor are."""
+MOST_FINE_TUNED_BYTES = 2**28
+"""A run's fine-tuned models are saved if together they take no more."""
 
 _TOTALS = {
     "time": ("float64", "The simulated clock"),
@@ -77,6 +81,13 @@ COLUMNS: dict[str, dict[str, tuple[str, str]]] = {
         "samples": ("int64", "Its training rows; missing without a `problem`"),
         "share": ("float64", "Its weight in the objective"),
     },
+    "client_metrics": {
+        "round": ("int64", "Updates so far"),
+        "time": ("float64", "The simulated clock; missing for a baseline"),
+        "client": ("int64", "One that has test rows. Each metric is on its own rows, and missing where undefined"),
+        "test_rows": ("int64", "How many it has"),
+        "job_time": ("float64", "What the method's usual job takes it on average, with the whole model each way"),
+    },
 }
 
 
@@ -96,3 +107,8 @@ def point_id(point: dict[str, Any], method: str) -> str:
 def model_path(folder: Path, point: dict[str, Any], method: str, seed: int) -> Path:
     """Where a run's final `state_dict` is."""
     return folder / "models" / f"{point_id(point, method)}-{seed}.safetensors"
+
+
+def client_models_path(model: Path) -> Path:
+    """Where the tensors are in which clients differ from that."""
+    return model.with_stem(f"{model.stem}-clients")

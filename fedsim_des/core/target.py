@@ -39,7 +39,7 @@ class Target(Options):
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:
-        name = "accuracy" if self.metric.endswith("_accuracy") else _score(self.metric)
+        name = "accuracy" if _whole(self.metric).endswith("_accuracy") else _score(self.metric)
         if self.threshold > 1 and name in _SHARES and (self.above is None or name == "accuracy"):
             raise InputError(f"{name} is a fraction between 0 and 1", (self.metric,))
         return self
@@ -65,10 +65,21 @@ def should_rise(metric: str, target: Target | None = None) -> bool | None:
     """Whether higher is better: as a target on it says, on any split, or else as its name does; else None."""
     if target and _score(target.metric) == _score(metric) and target.above is not None:
         return target.above
+    metric = _whole(metric)
     if metric.endswith("_accuracy"):
         return True
     return False if metric.endswith(("_loss", "objective", "grad_norm")) else _RISES.get(_score(metric))
 
 
+def split_percentile(metric: str) -> tuple[str, float] | None:
+    """`test_accuracy_p10` is the 10th percentile over clients of `test_accuracy`."""
+    found = re.fullmatch(r"(.+)_p([0-9]+(?:\.[0-9]+)?)", metric)
+    return (found[1], float(found[2])) if found and float(found[2]) <= 100 else None
+
+
+def _whole(metric: str) -> str:
+    return (split_percentile(metric) or (metric,))[0]
+
+
 def _score(metric: str) -> str:
-    return re.sub(r"^(train|validation|test)_", "", metric)
+    return re.sub(r"^(train|validation|test)_", "", _whole(metric))

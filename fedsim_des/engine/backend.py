@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedsim_des.core.work import Buffers, Result, Vector
+from fedsim_des.core.work import Buffers, Result
 from fedsim_des.engine.arrays import Arrays
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.criterion import Criterion
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.objective import Objective
 
-Scored = tuple[Instance, Vector, Buffers]
+Scored = tuple[Instance, Any, Buffers]
+"""The model is a vector, or `ClientModels`."""
 Scores = dict[str, Any]
 Share = Callable[[Callable[[Any], Any], Sequence[Any], bool], list[Any]]
 """Maps a function over items, on several threads if the third argument says that they are heavy enough."""

@@ -15,6 +15,7 @@ from fedsim_des.core.work import Buffers, Descend, Gradient, Result, Vector
 from fedsim_des.engine.accelerators import ACCELERATORS
 from fedsim_des.engine.arrays import Arrays, Tensors
 from fedsim_des.engine.backend import Backend, Context, Scored, Scores, UnavailableError, UnsuitedError
+from fedsim_des.engine.client_models import ClientModels
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.models import trainable, travelling_buffers
@@ -78,7 +79,8 @@ class Engine:
             return results
 
     def evaluate(self, points: Sequence[Scored], metrics: Sequence[str]) -> list[Scores]:
-        """The named metrics of each (instance, vector, buffers). See also `BY_ROW`."""
+        """The named metrics of each (instance, vector, buffers). See also `BY_ROW` and `BY_CLIENT`."""
+        points = [(data, replace(x, run=self.run) if type(x) is ClientModels else x, rest) for data, x, rest in points]
         self.used.add(self._last)
         with self._one_thread(self._uses_torch):
             return self.backends[self._last].evaluate(points, metrics, self._share)

@@ -9,6 +9,8 @@ from fedsim_des.problems.instance import Instance
 ENGINES = ("auto", "reference")
 BY_ROW = "[rows]"
 """After a metric's name, asks for (values, weights) of the split's rows; None if it is not their mean."""
+BY_CLIENT = "[clients]"
+"""After a metric's name, asks for its value on each client's rows; NaN where it has none."""
 
 
 @dataclass(slots=True)

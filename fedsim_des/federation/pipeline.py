@@ -15,6 +15,7 @@ from fedsim_des.federation import messages
 from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.combiners import Combiner, Sum
 from fedsim_des.federation.messages import CORRECTION, MODEL, Message
+from fedsim_des.federation.personal import FineTune
 from fedsim_des.federation.privacy import Privacy
 from fedsim_des.federation.records import Download, Reply
 from fedsim_des.federation.secure import SecureAggregation
@@ -36,6 +37,13 @@ class Seams:
     """Whether every round is on a Poisson sample whose privacy is amplified."""
     backhaul: "Seams | None" = None
     """Those between edge servers and the server, for a method that has both tiers."""
+    personal: tuple[str, ...] = ()
+    """Patterns of the tensors that stay on each client."""
+    fine_tune: FineTune | None = None
+
+    @property
+    def has_client_models(self) -> bool:
+        return bool(self.personal or self.fine_tune)
 
     @property
     def sealed(self) -> bool:
@@ -93,7 +101,7 @@ class Chain:
             if not all(0 <= amount < math.inf for amount in (size, client, server)):
                 raise InputError("its bytes and its seconds must be finite, and not negative", (key,))
             self.client_seconds, self.server_seconds = self.client_seconds + client, self.server_seconds + server
-        self.ratio = size / layout.bytes
+        self.ratio = size / layout.bytes if channels else 1.0
         self.sends_differences = any(channel.sends_differences() for channel in channels.values())
 
 

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from fedsim_des.core.work import Result, Vector
+from fedsim_des.core.work import Result
 from fedsim_des.engine.task import Task
 from fedsim_des.problems.instance import Instance
 
@@ -26,7 +26,7 @@ class Compute(Request[Task, Result]):
 
 
 @dataclass
-class Score(Request[tuple[Instance, Vector, Any], dict[str, Any]]):
+class Score(Request[tuple[Instance, Any, Any], dict[str, Any]]):
     """Metrics of some models."""
 
     metrics: tuple[str, ...]

@@ -13,6 +13,7 @@ from fedsim_des.core.streams import stream
 from fedsim_des.core.tables import BACKHAUL, COLUMNS
 from fedsim_des.core.units import NS, ticks
 from fedsim_des.core.work import Buffers, Declared, Descend, Fetch, Gradient, Loss, Result, Vector
+from fedsim_des.engine.client_models import ClientModels
 from fedsim_des.engine.task import Task
 from fedsim_des.federation import messages
 from fedsim_des.federation.attackers import Attackers, AttackState
@@ -20,6 +21,7 @@ from fedsim_des.federation.budget import Totals
 from fedsim_des.federation.combiners import Sum, Weighed, weighted_sum
 from fedsim_des.federation.exchange import Exchange
 from fedsim_des.federation.ledger import Rows
+from fedsim_des.federation.personal import Personal, travelling
 from fedsim_des.federation.pipeline import Pipeline, PipelineState, Seams
 from fedsim_des.federation.records import Ids, Model, Reply
 from fedsim_des.federation.requests import Compute
@@ -62,13 +64,19 @@ class Simulation:
         seed: int,
         rows: Rows,
     ) -> None:
+        self.whole_setting, setting = setting, travelling(setting, seams.personal)
+        """With the personal tensors, which `setting` and `model` lack."""
+        self.personal: Personal | None = None
+        if seams.personal and len(model.x):
+            self.personal = Personal(seams.personal, self.whole_setting.layout, model)
+            model = self.personal.shared
         self.setting, self.seams, self.fleet, self.instance = setting, seams, fleet, instance
         self.seed, self.rows, self.state = seed, rows, ServerState(model)
         clients = setting.clients
         self.samples: Ids = instance.samples if instance else np.full(clients, UNKNOWN_ROWS)
         self.shares: NDArray[np.float64] = instance.shares if instance else np.full(clients, 1 / clients)
         self._attackers = Attackers(fleet, None if setting.timing_only else instance, seed, seams)
-        self._world = World(fleet, setting.server, seed, setting.payload)
+        self._world = World(fleet, setting.server, seed, self.whole_setting.payload)
         self._pipeline = Pipeline(seams, setting, seed)
         self.exchange = Exchange(setting, self._world, self._pipeline, self.samples, self.shares, seed, rows)
         self.sums = SealedSums(seams, setting, self._world.always_online, self.rng) if seams.sealed else None
@@ -77,6 +85,20 @@ class Simulation:
     @property
     def model(self) -> Model:
         return self.state.model
+
+    @property
+    def whole_model(self) -> Model:
+        """That of a client which has not trained."""
+        return Model(*self.personal.joined(self.model)) if self.personal else self.model
+
+    def scored(self, model: Model, round_before: bool = False, adapted: bool = True) -> tuple[Instance, Any, Buffers]:
+        """What to evaluate for the server's model of the last round, or of the one before: each client's own, if any."""
+        assert self.instance
+        models = self.personal.models(model, round_before) if self.personal else None
+        if adapted and (fine_tune := self.seams.fine_tune):
+            models = models or ClientModels(model.x, model.buffers, (), lambda _: (model.x, model.buffers))
+            models = fine_tune.applied(models, self.instance, self.seed)
+        return (self.instance, model.x, model.buffers) if models is None else (self.instance, models, None)
 
     @property
     def samples_used(self) -> int:
@@ -106,7 +128,8 @@ class Simulation:
         """If any numbers are missing, those of the jobs `ahead` are computed in the same batch."""
         fresh = self.exchange.mark_used(replies)
         if todo := [reply for reply in fresh if reply.result is None]:
-            if not (self.setting.timing_only or self.sums):
+            # With personal tensors, a job in flight may have to wait for its client's last one to be used.
+            if not (self.setting.timing_only or self.sums or self.personal):
                 todo += [reply for reply in ahead if reply.result is None]
             await self._compute(todo)
         if self._attackers.forges:
@@ -144,6 +167,10 @@ class Simulation:
         if seconds := self.setting.server.aggregation_time * bool(used) + pipeline.server_seconds:
             self.exchange.sleep(self._world.now + ticks(seconds))
         buffers = self.model.buffers if self.mechanism else self.next_buffers(used)
+        if self.personal:
+            if not self.personal.state.descended and used and not np.array_equal(x, self.model.x):
+                self.personal.check_trained()
+            self.personal.close_round()
         state.model = Model(x, self.sums.close_round(buffers, state.buffer_mixing) if self.sums else buffers)
         self.exchange.close_round()
         state.streams.clear()
@@ -179,10 +206,13 @@ class Simulation:
 
     def snapshot(self) -> tuple[Any, ...]:
         """All that `restore` needs. It is only valid between rounds."""
-        return self.state, self._pipeline.state, self.exchange.snapshot(), self.mechanism and self.mechanism.state
+        privacy, personal = (part and part.state for part in (self.mechanism, self.personal))
+        return self.state, self._pipeline.state, self.exchange.snapshot(), privacy, personal
 
     def restore(self, snapshot: tuple[Any, ...]) -> None:
-        self.state, self._pipeline.state, exchange, privacy = snapshot
+        self.state, self._pipeline.state, exchange, privacy, personal = snapshot
+        if self.personal:
+            self.personal.state = personal
         if self.mechanism:
             self.mechanism.state = privacy
         self.exchange.restore(exchange)
@@ -209,7 +239,10 @@ class Simulation:
             if type(reply.work) is Fetch:
                 reply.result = Result(gradients=(reply.work.vector,))
         if replies := [reply for reply in replies if reply.result is None]:
-            for reply, result in zip(replies, await Compute([self._task(reply) for reply in replies]), strict=True):
+            if self.personal:  # A client's later job starts from what its earlier one left.
+                replies.sort(key=lambda reply: reply.job.id)
+            compute: Any = self.personal.compute if self.personal else Compute
+            for reply, result in zip(replies, await compute([self._task(reply) for reply in replies]), strict=True):
                 if type(reply.work) is Gradient and reply.work.mix:
                     result.gradients = (weighted_sum(result.gradients, reply.work.mix),)
                 reply.result = result

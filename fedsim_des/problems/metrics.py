@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim_des.core.target import split_percentile
 from fedsim_des.problems.counting import Ints
 from fedsim_des.problems.instance import Instance
 from fedsim_des.problems.padding import PADDING, is_real
@@ -188,6 +189,12 @@ _BY_TASK: dict[str, list[Metric]] = {
     "regression": [mae, r2],
 }
 BUILT_IN = {metric.__name__: metric for metrics in _BY_TASK.values() for metric in metrics}
+
+
+def is_built_in(name: str) -> bool:
+    """One of `BUILT_IN`, or a percentile over clients of one of them, the loss or the accuracy."""
+    found = split_percentile(name)
+    return found[0] in (*BUILT_IN, "loss", "accuracy") if found else name in BUILT_IN
 
 
 def built_in_for(instance: Instance) -> list[str]:

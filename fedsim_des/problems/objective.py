@@ -18,7 +18,7 @@ from fedsim_des.problems.augmentations import Augmentation
 from fedsim_des.problems.calling import give_scores, take_fields
 from fedsim_des.problems.criterion import Criterion, Score, check_broadcast, ignore_index, per_sample
 from fedsim_des.problems.instance import Instance
-from fedsim_des.problems.metrics import BUILT_IN, built_in_for
+from fedsim_des.problems.metrics import BUILT_IN, built_in_for, is_built_in
 from fedsim_des.problems.models import Architecture, ModuleModel, UserModel, seeded, trainable, travelling_buffers
 from fedsim_des.problems.outputs import check_outputs
 from fedsim_des.problems.padding import PADDING, is_real
@@ -79,13 +79,13 @@ def _by_name(metrics: Any) -> Any:
     if not isinstance(items, list | tuple):
         return metrics
     for item in items:
-        if not isinstance(item, dict) and not (isinstance(item, str) and item in BUILT_IN):
+        if not isinstance(item, dict) and not (isinstance(item, str) and is_built_in(item)):
             raise ValueError(unknown("metric", item, BUILT_IN) + ". Give your own a name: `{name: file.py:function}`")
     return {name: code for item in items for name, code in (item if isinstance(item, dict) else {item: item}).items()}
 
 
 def _loaded(metric: Any) -> Any:
-    return load_attribute(metric) if isinstance(metric, str) and metric not in BUILT_IN else metric
+    return load_attribute(metric) if isinstance(metric, str) and not is_built_in(metric) else metric
 
 
 Metrics = Annotated[
@@ -135,7 +135,7 @@ class Objective(Options):
         for name, metric in metrics.items():
             if name in ("loss", "accuracy") or not re.fullmatch(r"\w+", name):
                 raise InputError("a metric's name is letters, digits and _, and is not 'loss' or 'accuracy'", (name,))
-            if not callable(metric) and not (name in BUILT_IN and metric == name):
+            if not callable(metric) and not (is_built_in(name) and metric == name):
                 raise InputError("must be a function of (outputs, targets), or a built-in under its own name", (name,))
         return metrics
 
@@ -160,7 +160,8 @@ class Objective(Options):
         module = self.module(instance)
         buffers = travelling_buffers(module)
         shapes = [{name: tuple(each.shape) for name, each in own.items()} for own in (trainable(module), buffers)]
-        return Layout(shapes[0], width, shapes[1], sum(each.nbytes for each in buffers.values()))
+        widths = {name: each.itemsize for name, each in buffers.items()}
+        return Layout(shapes[0], width, shapes[1], sum(each.nbytes for each in buffers.values()), widths)
 
     def module(self, instance: Instance, seed: int = 0) -> "nn.Module":
         """A fresh module, as this seed initialises it. Its frozen parameters are seed 0's, and are shared."""
@@ -248,7 +249,9 @@ class Objective(Options):
             )
         name = f"model {self.model.kind or cast(UserModel, self.model).reference}"
         _attempt(f"{name} does not fit the data", ("model",), self._check_model, instance)
-        for metric in sorted(self.metrics.keys() - self.own_metrics.keys() - set(built_in_for(instance))):
+        for metric in sorted(
+            self.metrics.keys() & BUILT_IN.keys() - self.own_metrics.keys() - {*built_in_for(instance)}
+        ):
             message = f"{metric} is no metric of {instance.task}; if the data is for something else, set its `task`"
             raise InputError(message, ("problem", "metrics"))
         if self.augment:

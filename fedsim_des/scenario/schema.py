@@ -59,6 +59,8 @@ class Evaluate(Options):
     It only sets the rows of `metrics`: the target is checked at every round."""
     metrics: Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)] | None = None
     """By default `train_loss` and the test metrics. The target's metric is always added."""
+    clients: Literal["last", "always", "never"] = "last"
+    """At which of those rows each client that has test rows gets one in `client_metrics`."""
 
 
 class Tune(Options):

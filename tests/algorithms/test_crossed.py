@@ -91,6 +91,8 @@ SEAMS = {
     "combine": ["median", "trimmed_mean", {"kind": "krum", "keep": "auto"}, "geometric_median", "centered_clip"],
     "privacy": [{"clip": 1, "noise": 0.01}],
     "secure_aggregation": [{}],
+    "personal": ["*.bias", ["*.weight"]],
+    "fine_tune": [{"steps": 1}],
 }
 """And these, unless it refuses them beside its other options."""
 ROUNDS_ONLY = {"poisson"}
@@ -206,7 +208,7 @@ def cross(algorithm, sampler, seed=0):
     assert crossed == {*Group.model_fields, *(f"server.{key}" for key in Server.model_fields)}
 
 
-@pytest.mark.parametrize("algorithm", built_in(fd.Algorithm))
+@pytest.mark.parametrize("algorithm", [k for k in built_in(fd.Algorithm) if not fd.Algorithm.kinds[k].is_baseline])
 def test_every_algorithm(algorithm):
     cross(algorithm, None)
 

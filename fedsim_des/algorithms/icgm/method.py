@@ -36,6 +36,7 @@ class Icgm(ParameterRule, kind="icgm"):
     """
 
     needs_each_reply = True
+    corrects_every_parameter = True
 
     estimator: Estimator = "rg_saga"  # type: ignore[assignment]
     """How g follows the model."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from fedsim_des.algorithms.algorithm import Algorithm, minibatch
@@ -45,6 +47,12 @@ class LocalTraining(Algorithm):
     def check(self, setting: Setting) -> None:
         if self.local_epochs and not setting.has_data:
             raise InputError("epochs need a `problem`, whose data sets their length", ("local_epochs",))
+
+    def usual_job(self, rows: NDArray) -> tuple[NDArray, NDArray]:
+        batch = np.minimum(minibatch(self.batch_size) or rows, rows)
+        if self.local_epochs:
+            return self.local_epochs * -(-rows // batch), self.local_epochs * rows
+        return np.full_like(rows, self.local_steps or 1), (self.local_steps or 1) * batch
 
     def descent(self, fed: Federation, start: Vector, **options: Any) -> Assignment:
         """This round's local training; `options` are further fields of `Descend`."""

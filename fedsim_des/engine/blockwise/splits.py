@@ -15,7 +15,11 @@ from fedsim_des.problems.metrics import Predictions
 class SplitReader:
     """A split, read as a run of consecutive rows where it nearly is one, which saves gathering them."""
 
-    def __init__(self, instance: Instance, name: str, backend: Primitives) -> None:
+    def __init__(self, instance: Instance, name: str, backend: Primitives, in_turn: bool = False) -> None:
+        """With `in_turn`, one client's rows are read after another's."""
+        self.clients = len(instance.shares)
+        # Not the instance itself, which would keep it alive as the key of its own reader.
+        self._owners = instance.offsets if name == "train" else instance.owners(name)
         self.split: Split = getattr(instance, name)
         self.criterion, rows = backend.criterion, self.split.rows
         self.masses = self.criterion.masses(self.split.y)
@@ -29,11 +33,26 @@ class SplitReader:
         if not self.equal:
             self.shares = np.repeat(instance.shares / np.maximum(instance.samples, 1), instance.samples)
         self.start, end = int(rows.min()), int(rows.max()) + 1
-        self.consecutive = len(rows) >= 0.75 * (end - self.start)
+        self.consecutive = len(rows) >= 0.75 * (end - self.start) and not in_turn
         self.length = end - self.start if self.consecutive else len(rows)
         self.own = rows - self.start if self.consecutive else np.arange(len(rows))
         """The split's rows among those that are read."""
+        self.read = rows
+        """The rows that are read, unless they are consecutive."""
+        if in_turn:
+            self.read, self.own = rows[self.by_client[0]], self.by_client[0].argsort()
         self.key = (id(self.split.x), id(self.split.y), self.start, end) if self.consecutive else id(self)
+
+    @cached_property
+    def owners(self) -> NDArray[np.int64]:
+        """The client of each of the split's rows, or -1."""
+        return self._owners if self.equal else np.arange(self.clients).repeat(np.diff(self._owners))
+
+    @cached_property
+    def by_client(self) -> tuple[NDArray, NDArray]:
+        """The split's places in the order of their clients, and where each client's begin, then where the last end."""
+        order = self.owners.argsort(kind="stable")
+        return order, self.owners[order].searchsorted(np.arange(self.clients + 1))
 
     def predictions(self, scores: NDArray, y: NDArray, wanted: set[str]) -> Predictions:
         """What the `wanted` built-in metrics need of some rows."""
@@ -98,6 +117,7 @@ class Mean:
         self, reader: SplitReader, factors: NDArray, masses: NDArray | None = None, equal: bool = False
     ) -> None:
         self.own, self.length, self.factors, self.masses = reader.own, reader.length, factors, masses
+        self.reader = reader
         self.counted = self.own if factors.all() else self.own[factors != 0]
         self.divisor = masses.sum(dtype=np.float64) if equal and masses is not None else None
 
@@ -111,6 +131,21 @@ class Mean:
             return float(values[self.counted].sum(dtype=np.float64) / (self.divisor or np.nan))
         mean = float(self.weights @ values)
         return mean if np.isfinite(mean) else float(self.factors[self.factors != 0] @ values[self.counted])
+
+    @cached_property
+    def _bins(self) -> tuple[NDArray, NDArray]:
+        """For each row that is read, its client plus 1, or 0 if it does not count; and each client's divisor."""
+        bins, clients = np.zeros(self.length, np.intp), self.reader.clients
+        bins[self.own] = own = (self.reader.owners + 1) * (self.factors != 0)
+        masses = np.bincount(own, self.masses, clients + 1)[1:]
+        return bins, np.where(masses > 0, 1.0 if self.masses is None else masses, np.nan)
+
+    def by_client(self, values: NDArray) -> NDArray:
+        """Each client's score on its own rows. One that is no number counts as infinite, not as missing."""
+        bins, divisors = self._bins
+        sums = np.bincount(bins, values, len(divisors) + 1)[1:]
+        sums[np.isnan(sums)] = np.inf
+        return sums / divisors
 
     def by_row(self, values: NDArray) -> tuple[NDArray, NDArray] | None:
         """Each row's own score, and weights that sum to 1."""

@@ -11,7 +11,7 @@ from fedsim_des.federation.simulation import Simulation
 
 
 async def noise_for_epsilon(method: Any, real: Simulation) -> float:
-    setting, nothing = replace(real.setting, timing_only=True), Model(real.model.x[:0].copy())
+    setting, nothing = replace(real.whole_setting, timing_only=True), Model(real.model.x[:0].copy())
     simulation = Simulation(setting, real.seams, real.fleet, real.instance, nothing, real.seed, Rows())
     fed = Federation(simulation)
     with suppress(RunEnded):

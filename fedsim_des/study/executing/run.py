@@ -27,10 +27,12 @@ class Run:
         self, setup: Setup, method: Algorithm, seed: int, fleet: Fleet, data: Instance | None, model: Model, rows: Rows
     ) -> None:
         self.method, self.seed = method.as_run(), seed
-        self.simulation = Simulation(setup.setting, method.seams(), fleet, data, model, seed, rows)
-        self.fed, self.scorer = Federation(self.simulation), Scorer(setup, self.simulation)
+        self.simulation = Simulation(method.setting_for(setup.setting), method.seams(), fleet, data, model, seed, rows)
+        self.fed, self.scorer = Federation(self.simulation), Scorer(setup, self.simulation, method)
         if method.self_contained:
-            self.scorer = ReportedScorer(setup, self.simulation, lambda: self.state.metrics if self.state else {})
+            self.scorer = ReportedScorer(
+                setup, self.simulation, method, lambda: self.state.metrics if self.state else {}
+            )
         self.options = method
         self.own_model: dict[str, np.ndarray] | None = None
         """A self-contained method's last model, once it has ended."""
@@ -94,7 +96,7 @@ class Run:
 
     async def _score_last(self, ending: RunEnded) -> RunEnded:
         try:
-            await self.scorer.write_row()
+            await self.scorer.write_row(last=True)
         except RunEnded as found:
             return found if found.status == "diverged" else ending
         return ending
@@ -102,8 +104,8 @@ class Run:
     def _finish(self, ending: RunEnded) -> None:
         reached, (totals, concurrency) = self.scorer.scores.reached, self.simulation.close()
         status = "target" if reached and ending.status == "budget" else ending.status
-        to_target = reached or (None,) * len(Totals._fields)
-        self.row = (self.seed, status, ending.reason, *totals, *to_target, concurrency)
+        to_target = self.scorer.shown(reached) if reached else (None,) * len(Totals._fields)
+        self.row = (self.seed, status, ending.reason, *self.scorer.shown(totals), *to_target, concurrency)
         if self.options.self_contained and self.state:
             self.own_model = self.options.finish(self.state)
         self.state, self.progress = None, 1.0

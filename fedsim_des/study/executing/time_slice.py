@@ -26,6 +26,7 @@ from fedsim_des.core.usercode import seeded_globals
 from fedsim_des.study.executing.driver import Driver
 from fedsim_des.study.executing.nearing import Approach, untouched
 from fedsim_des.study.planning.plan import Plan, SeedGroup
+from fedsim_des.study.storing.client_models import encode_client_models
 from fedsim_des.study.storing.origins import origin_files
 from fedsim_des.study.storing.parts import Packer, SliceResult, encode_clients
 
@@ -68,6 +69,10 @@ def work(plan: Plan, time_slice: TimeSlice, report: Callable[[float], None] | No
     if driver.finished:
         done.runs = [run.row for run in driver.runs if run.row]
         done.models = _final_models(driver, case.setup.base_name)
+        for run in driver.runs:
+            if driver.engine and run.row and run.row[1] != "error":
+                data = encode_client_models(run.simulation, driver.engine)
+                done.client_models |= {run.seed: data} if data else {}
         encoded = cache(origin_files)  # Seeds may share an instance.
         done.origins = {
             run.seed: encoded(run.simulation.instance) for run in driver.runs if run.seed in group.describes
@@ -125,7 +130,7 @@ def _final_models(driver: Driver, base: str | None) -> dict[int, bytes]:
     # On another kind of machine, a random base may differ in its last bits from the one that the folder holds.
     template = engine.objective.template(engine.instance)
     about = {"base": base} if base and template and template.base_name == base else None
-    models = {run.seed: run.simulation.model for run in driver.runs}
+    models = {run.seed: run.simulation.whole_model for run in driver.runs}
     return {
         seed: safetensors.numpy.save(engine.state_dict(model.x, model.buffers, base=not about), about)
         for seed, model in models.items()

@@ -6,13 +6,17 @@ from functools import cached_property
 from typing import Any
 
 from fedsim_des.algorithms.algorithm import Algorithm, ever_contacted
-from fedsim_des.core.tables import point_id
+from fedsim_des.core.layout import Layout
+from fedsim_des.core.tables import MOST_FINE_TUNED_BYTES, point_id
 from fedsim_des.federation.combiners import Sum
+from fedsim_des.federation.personal import personal_names
 from fedsim_des.study.planning.setup import Setup
 
 LARGEST_GROUP = 10
 LARGEST_DEVICE_GROUP = 100
 LARGE_FLEET = 10_000
+ENTRY_BYTES = 600
+"""What Python adds to one client's personal tensors."""
 GROUP_BYTES, DEVICE_GROUP_BYTES = 2**29, 2**33
 """The most that the runs of a group of several may hold between them."""
 
@@ -45,7 +49,22 @@ class Case:
         """An estimate of the model-sized vectors that one run holds."""
         setting = self.setup.setting
         vectors = 0 if setting.timing_only else self._with_method + self._in_channels + 8
-        return vectors * setting.layout.size * setting.layout.value_bytes
+        return vectors * setting.layout.size * setting.layout.value_bytes + self._on_clients
+
+    @property
+    def _on_clients(self) -> int:
+        """The bytes of personal tensors on the clients that a run is expected to reach, or of fine-tuned models."""
+        setting, method, seams = self.setup.setting, self.method, self.method.seams()
+        if setting.timing_only or not seams.has_client_models:
+            return 0
+        layout, clients = setting.layout, setting.clients
+        own = layout.without({*layout.parameters, *layout.buffers} - personal_names(seams.personal, layout))
+        size = own.size * own.value_bytes + 8 * Layout(own.buffers, 8).size + ENTRY_BYTES * bool(seams.personal)
+        replies = getattr(method, "buffer", None) or getattr(method, "cohort", None) or method.applies_replies_alone
+        rounds = setting.stop.rounds
+        unreached = max(0, 1 - replies / clients) ** rounds if rounds and isinstance(replies, int) and replies else 0
+        saved = clients * layout.bytes if seams.fine_tune else 0
+        return round(clients * (1 - unreached) * size) + saved * (saved <= MOST_FINE_TUNED_BYTES)
 
     @property
     def _with_method(self) -> int:

@@ -11,8 +11,9 @@ from fedsim_des.core.files import preload
 from fedsim_des.core.layout import Layout
 from fedsim_des.core.operations import Operations
 from fedsim_des.core.options import plain
-from fedsim_des.core.target import should_rise
+from fedsim_des.core.target import should_rise, split_percentile
 from fedsim_des.federation.budget import Costs
+from fedsim_des.federation.personal import travelling
 from fedsim_des.federation.pipeline import Pipeline
 from fedsim_des.federation.setting import Setting
 from fedsim_des.problems.instance import Instance
@@ -85,7 +86,8 @@ class Setup:
         method.check(self.setting)
         if method.self_contained and any(group.attack for group in scenario.fleet):
             raise InputError("this method runs its own clients, which the fleet's `attack` cannot change")
-        Pipeline(method.seams(), self.setting, seed=0)
+        shared = self._check_client_models(method)
+        Pipeline(method.seams(), method.setting_for(shared), seed=0)
         if self.setting.timing_only and method.reads_numbers():
             described = " with sampler ".join(filter(None, itertools.islice(method.describe().values(), 2)))
             raise InputError(f"{described} makes choices that depend on training, so it cannot run timing-only")
@@ -95,6 +97,22 @@ class Setup:
                 "this method contacts every client, so its cost depends on how many one contact can reach: "
                 "set `costs.capacity` to a number or to `unlimited`"
             )
+
+    def _check_client_models(self, method: Algorithm) -> Setting:
+        """Gives the setting of what travels."""
+        seams, problem = method.seams(), self.scenario.problem
+        key = "personal" if method.personal else "fine_tune" if seams.fine_tune else "algorithm"
+        if seams.has_client_models and problem:
+            if problem.data.kind == "quadratic":
+                raise InputError("`quadratic` data has one minimiser for all, and no model for each client", (key,))
+            if single := [name for name in self.metrics if name in ("objective", "grad_norm", *SECANTS)]:
+                raise InputError(f"{single[0]} is a metric of one model, and here each client has its own", (key,))
+        elif seams.personal and not method.is_baseline:
+            raise InputError("`personal` needs a `problem`, whose model has the names", (key,))
+        shared = travelling(self.setting, seams.personal)
+        if not (shared.layout.size or method.is_baseline):
+            raise InputError("no parameter is left to share: for that, use `algorithm: local_only`", (key,))
+        return shared
 
 
 def prepare(point: Point, timing_only: bool) -> Setup:
@@ -121,6 +139,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
             problem.check(instance)
             layout, data_bytes = problem.layout(instance), instance.nbytes
             known = (*problem.metric_names(instance, unlisted=True), *SECANTS)
+            known = _with_percentiles(scenario, known, instance)
         if all_own:
             known = _reported(scenario)
         metrics = _metrics(scenario, known) if known else ()
@@ -228,6 +247,21 @@ def _reported(scenario: Scenario) -> tuple[str, ...]:
     asked = (*(scenario.evaluate.metrics or ()), scenario.target and scenario.target.metric, scenario.tune.criterion)
     splits = ("train_", "validation_", "test_", "query_")
     return (*REPORTED, *(name for name in asked if name and name.startswith(splits) and name not in REPORTED))
+
+
+def _with_percentiles(scenario: Scenario, known: tuple[str, ...], instance: Instance) -> tuple[str, ...]:
+    """Adds the percentiles over clients that the scenario names, and for tuning a test one's on the validation rows."""
+    target = scenario.target and scenario.target.metric
+    twin = target and target.replace("test_", "validation_", 1)
+    own = scenario.problem.own_metrics if scenario.problem else {}
+    names = []
+    for name in dict.fromkeys((*known, *(scenario.evaluate.metrics or ()), target, twin, scenario.tune.criterion)):
+        if name and (found := split_percentile(name)) and name.partition("_")[2] not in own:
+            if found[0] in known and found[0] not in ("objective", "grad_norm", *SECANTS):
+                names += [name] * (instance.task != "quadratic")
+        elif name in known:
+            names.append(name)
+    return tuple(names)
 
 
 def _metrics(scenario: Scenario, known: tuple[str, ...]) -> tuple[str, ...]:

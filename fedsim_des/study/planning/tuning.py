@@ -86,7 +86,8 @@ def trial_setup(setup: Setup, whole: bool = False) -> Setup:
     scenario, racing = setup.scenario, _criterion(setup.scenario) in _TO_TARGET
     stop = scenario.stop.model_copy(update={"at_target": racing and not whole})
     target = scenario.target.model_copy(update={"metric": _metric(setup)}) if racing and scenario.target else None
-    scenario = scenario.model_copy(update={"stop": stop, "target": target})
+    evaluate = scenario.evaluate.model_copy(update={"clients": "never"})
+    scenario = scenario.model_copy(update={"stop": stop, "target": target, "evaluate": evaluate})
     return replace(setup, scenario=scenario, setting=replace(setup.setting, stop=stop), metrics=(_metric(setup),))
 
 
@@ -103,6 +104,8 @@ def judge(
     `lost` has, for the settings that were run on past the target, the seeds that lost it again. They count as misses.
     """
     criterion, metric = _criterion(search.setup.scenario), _metric(search.setup)
+    if search.candidates[0][1].is_baseline:  # It is in no race, so its final value counts.
+        criterion = metric
     rises = should_rise(metric, search.setup.scenario.target)
     tried = [case.name for case in search.trials(search.setup)]
     ended_well = not runs.loc[runs["method"].isin(tried), "status"].isin(["diverged", "error"]).all()

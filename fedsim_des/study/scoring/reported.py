@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.core.errors import unknown
 from fedsim_des.federation.budget import Totals
 from fedsim_des.federation.records import Model
@@ -20,8 +21,10 @@ class _EveryRound:
 class ReportedScorer(Scorer):
     """`reported` gives the metrics of the latest round. One that it lacks is missing from that round's row."""
 
-    def __init__(self, setup: Setup, simulation: Simulation, reported: Callable[[], Mapping[str, float]]) -> None:
-        super().__init__(setup, simulation)
+    def __init__(
+        self, setup: Setup, simulation: Simulation, method: Algorithm, reported: Callable[[], Mapping[str, float]]
+    ) -> None:
+        super().__init__(setup, simulation, method)
         self.reported, self._seen, self._observing = reported, set[str](), False
         if not setup.scenario.evaluate.every:
             self.grid = _EveryRound()  # type: ignore[assignment]
@@ -34,9 +37,9 @@ class ReportedScorer(Scorer):
         finally:
             self._observing = False
 
-    async def write_row(self) -> None:
+    async def write_row(self, last: bool = False) -> None:
         """The run's last row is also the moment to tell a target that was missed from one that was never measured."""
-        await super().write_row()
+        await super().write_row(last)
         unmeasured = self.target and self.target.metric not in self._seen and self.target.metric
         if unmeasured and not self._observing and self.scores.position.totals.rounds:
             raise LookupError(

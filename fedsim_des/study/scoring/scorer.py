@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedsim_des.algorithms.algorithm import Algorithm
 from fedsim_des.federation.budget import Totals
 from fedsim_des.federation.records import Model, RunEnded
 from fedsim_des.federation.requests import Score
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.study.planning.setup import SECANTS, Setup
+from fedsim_des.study.scoring.clients import ClientScores
 from fedsim_des.study.scoring.grid import Geometric, Position, Regular
 from fedsim_des.study.scoring.screen import Screen, Subsample
 from fedsim_des.study.scoring.secants import Stepped, secants
@@ -24,7 +26,7 @@ class Scores:
     model: Model
     position: Position
     """That of `model`, the latest."""
-    values: dict[str, float] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
     """The metrics of it that are known so far."""
     last_row: Position | None = None
     first: dict[str, float] = field(default_factory=dict)
@@ -34,11 +36,13 @@ class Scores:
     reached: Totals | None = None
     best: float = math.inf
     best_round: int = 0
+    clients_round: int = -1
+    """The last round that has its rows of `client_metrics`."""
 
 
 class Scorer:
-    def __init__(self, setup: Setup, simulation: Simulation) -> None:
-        self.simulation = simulation
+    def __init__(self, setup: Setup, simulation: Simulation, method: Algorithm) -> None:
+        self.simulation, self.is_baseline = simulation, method.is_baseline
         self.instance, self.seed, self.rows, self.metrics = (
             simulation.instance,
             simulation.seed,
@@ -46,13 +50,18 @@ class Scorer:
             setup.metrics,
         )
         self.needs_step = any(name in SECANTS for name in self.metrics)
-        every, self.stop = setup.scenario.evaluate.every, setup.scenario.stop
+        every, self.stop = setup.scenario.evaluate.every, simulation.setting.stop
         scored = self.instance if self.metrics else None
         self.grid = (
             Regular(every) if every else Geometric.of(scored, setup.setting.layout.size, not self.stop.at_target)
         )
         self.target = setup.scenario.target if self.metrics else None
-        self.screen = Screen.of(self.target, scored, self.seed) if self.target and scored else None
+        self.screen = None
+        if self.target and scored and not simulation.seams.has_client_models:
+            self.screen = Screen.of(self.target, scored, self.seed)
+        self.clients = ClientScores(self.metrics, setup.known_metrics, simulation, method.usual_job)
+        tabled = scored and scored.test and scored.task != "quadratic" and self.clients.columns
+        self.client_rows = setup.scenario.evaluate.clients if tabled else "never"
         self.scores = Scores(simulation.model, Position(simulation.totals(), 0.0, 0))
 
     async def observe(self, totals: Totals, model: Model, progress: float) -> None:
@@ -75,17 +84,32 @@ class Scorer:
         if self.target and not scores.reached:
             await self._track_target()
 
-    async def write_row(self) -> None:
-        """Give the latest model its row of metrics, unless it has one."""
+    async def write_row(self, last: bool = False) -> None:
+        """Give the latest model its row of metrics, unless it has one. With `last`, the run has ended."""
         scores = self.scores
+        if self.client_rows == "always" or (self.client_rows == "last" and (last or scores.position.progress >= 1)):
+            await self._write_clients(keep=last or self.client_rows == "always")
         if scores.last_row and scores.last_row.totals.rounds == scores.position.totals.rounds:
             return
         scores.last_row = scores.position
         values = await self._evaluate(self.metrics)
         scores.first = scores.first or values
-        self.rows.standard["metrics"].append((self.seed, *self._totals(), *values.values()))
+        self.rows.standard["metrics"].append((self.seed, *self.shown(self._totals()), *values.values()))
         self._check_divergence(values)
         self._watch_plateau(values)
+
+    def shown(self, totals: Totals) -> tuple[Any, ...]:
+        """A baseline spends nothing, and zeros would make it the quickest and the cheapest."""
+        return (totals.rounds, *[None] * (len(totals) - 1)) if self.is_baseline else totals
+
+    async def _write_clients(self, keep: bool) -> None:
+        """Without `keep` they are only scored, in the same pass as the row that is likely to be the last."""
+        scores, rounds = self.scores, self.scores.position.totals.rounds
+        if scores.clients_round < rounds:
+            found = await self._evaluate((*self.metrics, *self.clients.columns))
+            if keep:
+                scores.clients_round = rounds
+                self.clients.write(rounds, self.shown(scores.position.totals)[1], found)
 
     def _watch_plateau(self, values: dict[str, float]) -> None:
         if self.target and not self.stop.budgets() and not self.target.met(value := values[self.target.metric]):
@@ -96,7 +120,7 @@ class Scorer:
         totals = self.scores.position.totals
         return self.simulation.remembered_totals() if math.isnan(totals.bytes) else totals
 
-    async def _evaluate(self, metrics: tuple[str, ...]) -> dict[str, float]:
+    async def _evaluate(self, metrics: tuple[str, ...]) -> dict[str, Any]:
         """These metrics of the latest model, on every row."""
         scores, model = self.scores, self.scores.model
         missing = [name for name in metrics if name not in scores.values]
@@ -106,9 +130,10 @@ class Scorer:
         screen = self.screen if self.target and self.target.metric in asked and not scores.reached else None
         found: dict[str, Any] = {}
         if asked:
-            (found,) = await Score(
-                [(self.instance, model.x, model.buffers)], (*asked, *([screen.asked] if screen else []))
-            )
+            round_before = scores.position.totals.rounds < self.simulation.exchange.state.round
+            sources = dict.fromkeys([*map(self.clients.source, asked), *([screen.asked] if screen else [])])
+            (found,) = await Score([self.simulation.scored(model, round_before)], tuple(sources))
+            found |= {name: self.clients.value(name, found) for name in asked}
         if screen:
             scores.sample = screen.draw(found.pop(screen.asked), scores.position.totals.rounds)
         if len(asked) < len(missing):

@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.stored import INSTANCES, MANIFEST, SPARE_MANIFEST, UNREADABLE, Receipt, is_whole
-from fedsim_des.core.tables import COLUMNS, model_path, point_id
+from fedsim_des.core.tables import COLUMNS, client_models_path, model_path, point_id
 from fedsim_des.study.planning.plan import Plan, SeedGroup
 from fedsim_des.study.storing import checkpoint
 from fedsim_des.study.storing.manifest import Manifest, describe, differences, retyped
@@ -215,6 +215,8 @@ class FolderWriter:
         self.add_backends(case.name, done.computed_by)
         files = {own.part(table, state.parts): data for table, data in done.parts.items()}
         files |= {model_path(self.path, case.setup.values, case.name, seed): data for seed, data in done.models.items()}
+        for seed, data in done.client_models.items():
+            files[client_models_path(model_path(self.path, case.setup.values, case.name, seed))] = data
         for path, data in files.items():
             write_atomically(path, data)
         state.files += [path.relative_to(self.path).as_posix() for path in files]

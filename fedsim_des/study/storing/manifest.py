@@ -112,6 +112,8 @@ def _treatment(case: Case) -> Manifest:
     ).model_fields.keys()
     taken = {"algorithm", "tune", *replaced, *case.method.model_fields_set}
     ignored = [key for key in case.setup.scenario.defaults if key not in taken]
+    if case.method.is_baseline:  # The keys that it passes over are those of federating.
+        return case.method.describe() | {"tuning": case.tuning, "ignored_defaults": [], "baseline": True}
     return case.method.describe() | {"tuning": case.tuning, "ignored_defaults": ignored}
 
 

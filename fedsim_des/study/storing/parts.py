@@ -38,6 +38,7 @@ class SliceResult:
     """The engine's backends that took part."""
     untouched: bool = False
     """Whether a larger budget would have led to the same snapshot."""
+    client_models: dict[int, bytes] = field(default_factory=dict)
 
 
 class Packer:
