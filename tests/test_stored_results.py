@@ -17,7 +17,8 @@ def folder(request, tmp_path):
 
 def test_every_table_and_model_opens(folder):
     results = fd.load(folder)
-    for name in (*COLUMNS, "tuning", "sampling"):
+    assert results.client_metrics.empty
+    for name in (*COLUMNS.keys() - {"client_metrics"}, "tuning", "sampling"):
         assert len(results.table(name)) == len(pd.read_parquet(folder / name)) > 0
         assert set(COLUMNS.get(name, ())) <= set(results.table(name))
     # Four rounds of the slowest client's 4.5 s, at a price of 3, with 7 s of compute at 2 W in each.

@@ -78,6 +78,14 @@ def final_values(folder: Folder, metric: str) -> list[Interval]:
     return found
 
 
+def baseline_levels(folder: Folder, metric: str, point: int) -> dict[str, float]:
+    """Where each baseline ends. Having no time or cost, it is a level and not a curve."""
+    cases = zip(folder.cases, folder.is_baseline(folder.by_case([])), strict=True)
+    own = [case for case, outside in cases if outside and case.point == point]
+    levels = {case.method: float(_quantile(last_values(folder, metric)[case.runs], 0.5)) for case in own}
+    return {method: level for method, level in levels.items() if np.isfinite(level)}
+
+
 def _grid(first: float, end: float, steps: int) -> np.ndarray:
     """Even steps to the end, and geometric ones from the first evaluation for as long as they are finer."""
     even = end * np.arange(steps + 1) / steps

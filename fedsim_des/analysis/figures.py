@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from fedsim_des.analysis.activity import PHASES, TIMES, Activity, phase_edges
 from fedsim_des.analysis.comparison import loses_target
-from fedsim_des.analysis.curves import curves, final_values
+from fedsim_des.analysis.curves import baseline_levels, curves
 from fedsim_des.analysis.drawing import Canvas, Drawn, label, log_if_wide
 from fedsim_des.analysis.folder import Folder, WhichPoint
 from fedsim_des.analysis.pace import unlike_rounds
@@ -60,22 +60,17 @@ class Plots:
                 axes.plot(own[x], own[metric], color=style["color"], **guess)
                 marks["not evaluated"] = Line2D([], [], color="#777", **guess)
             axes.fill_between(own[x], own["lower_quartile"], own["upper_quartile"], fc=style["color"], alpha=shade)
-        shown, outside = rows[metric].dropna().tolist(), self._results.is_baseline(self._results.by_case([]))
-        for case, final, baseline in zip(
-            self._results.cases, final_values(self._results, metric), outside, strict=True
-        ):
-            if baseline and x != "rounds" and case.point == index and np.isfinite(final.estimate):
-                style = self._style(case.method) | {"linestyle": (0, (4, 1, 1, 1)), "linewidth": 1}
-                lines[f"{case.method}, at its end"] = axes.axhline(final.estimate, **style)
-                shown.append(final.estimate)
-        levels = shown[rows[metric].count() :]
+        levels = {} if x == "rounds" else baseline_levels(self._results, metric, index)
+        for method, level in levels.items():
+            style = self._style(method) | {"linestyle": (0, (4, 1, 1, 1)), "linewidth": 1}
+            lines[f"{method}, at its end"] = axes.axhline(level, **style)
+        shown = [*rows[metric].dropna(), *levels.values()]
         if (target := own_target(self._results, index)) and target.metric == metric:
             lines["the target"] = axes.axhline(target.threshold, color="#555", linewidth=0.8, linestyle=(0, (6, 3)))
             shown.append(target.threshold)
         if shown and higher_is_better(self._results, metric):
-            _fit_rising(
-                axes, shown, least_end=min([*rows.groupby("method")[metric].last().dropna(), *levels, shown[-1]])
-            )
+            finals = [*rows.groupby("method")[metric].last().dropna(), *levels.values(), shown[-1]]
+            _fit_rising(axes, shown, least_end=min(finals))
         elif shown:
             _fit_falling(axes, shown, start=rows.loc[rows[x] == 0, metric].max())
         # Methods that end far apart need a logarithmic axis, but not one that ended by diverging.

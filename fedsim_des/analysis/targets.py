@@ -81,7 +81,7 @@ def to_target(folder: Folder, target: Wanted = None) -> pd.DataFrame:
     found = _bracket(folder, {run: course for run, course in courses.items() if not exact[points[run]]})
     seen, latest, earliest = (each.mask(pd.Series(exact[points]), recorded, axis=0) for each in found)
 
-    reached, spent = seen["rounds"].notna(), runs[list(MEASURES)].astype(float)
+    reached, spent = seen[["time", "rounds"]].notna().any(axis=1), runs[list(MEASURES)].astype(float)
     gone = reached & (runs["status"] == "diverged")
     arrivals = seen["rounds"].to_numpy()
     gone |= np.array([run in courses and lost(*courses[run][1:], arrivals[run]) for run in runs.index], bool)

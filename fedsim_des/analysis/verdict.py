@@ -200,9 +200,8 @@ def _by_metric(comparison: Comparison) -> list[str]:
     value, measure = best[f"final_{metric}"], comparison.measure
     sooner = [row for row in others if isfinite(row[f"final_{metric}"]) and ALIKE * row[measure] < best[measure]]
     if not isfinite(value):
-        lines = [
-            f"Every method{' that trained' * (len(rows) + len(comparison.baselines) < len(comparison.rows))} diverged or crashed."
-        ]
+        some_idle = len(rows) + len(comparison.baselines) < len(comparison.rows)
+        lines = [f"Every method{' that trained' * some_idle} diverged or crashed."]
     elif sooner:
         first = min(sooner, key=lambda row: row[measure])
         lines = [

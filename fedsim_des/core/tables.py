@@ -1,8 +1,8 @@
 """The layout of a result folder: the one definition that its writer and its readers share.
 
 A table is a folder of Parquet parts. Each also has `method` (but for `clients`), `seed`, and a column per swept
-key. `metrics` and `client_metrics` add a column per metric, and `clients` one per drawn delay, and `name` where the data names its
-clients. Times are simulated seconds.
+key. `metrics` and `client_metrics` add a column per metric, and `clients` one per drawn delay, and `name` where the
+data names its clients. Times are simulated seconds.
 """
 
 from hashlib import sha256

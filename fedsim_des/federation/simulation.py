@@ -92,7 +92,7 @@ class Simulation:
         return Model(*self.personal.joined(self.model)) if self.personal else self.model
 
     def scored(self, model: Model, round_before: bool = False, adapted: bool = True) -> tuple[Instance, Any, Buffers]:
-        """What to evaluate for the server's model of the last round, or of the one before: each client's own, if any."""
+        """What to evaluate for the server's model of the last round, or the one before: each client's own, if any."""
         assert self.instance
         models = self.personal.models(model, round_before) if self.personal else None
         if adapted and (fine_tune := self.seams.fine_tune):

@@ -30,7 +30,8 @@ SAMPLER_OPTIONS = {"fixed": {"probabilities": list(range(1, 13))}}
 
 
 def built_in(family):
-    return [kind for kind, code in family.kinds.items() if code.__module__.startswith("fedsim_des.")]
+    own = {kind: code for kind, code in family.kinds.items() if code.__module__.startswith("fedsim_des.")}
+    return [kind for kind, code in own.items() if not getattr(code, "is_baseline", False)]
 
 
 @pytest.mark.parametrize("kind", built_in(fd.Algorithm))

@@ -89,7 +89,7 @@ def test_cast_rounds_as_torch_does(dtype):
     np.testing.assert_array_equal(Cast(dtype=dtype).compress(vector, RNG), expected, strict=True)
 
 
-@pytest.mark.parametrize("kind", sorted(Algorithm.kinds))
+@pytest.mark.parametrize("kind", sorted(kind for kind, code in Algorithm.kinds.items() if not code.is_baseline))
 def test_every_algorithm_keeps_its_promises_through_channels(kind):
     channels = {"compression": "cast", "download_compression": {"kind": "top_k", "fraction": 0.3}}
     check_algorithm(kind, scenario={"stop": {"rounds": 6}}, **channels)

@@ -107,7 +107,7 @@ def plain_loop(results, setup, method):
     names = [name for name in server if name.startswith(PERSONAL[method])]
     own, buffers = [{} for _ in range(CLIENTS)], dict(network().named_buffers())
     for round in range(1, ROUNDS + 1):
-        jobs = results.jobs.query("method == @method and round == @round")
+        jobs = results.jobs.query(f"method == @method and round == {round}")
         cohort = list(range(CLIENTS)) if method == "local_only" else jobs["client"].tolist()
         ends = [trained(server | own[i], *rows_of(instance, "train", i), STEPS, LR) for i in cohort]
         for client, end in zip(cohort, ends, strict=True):

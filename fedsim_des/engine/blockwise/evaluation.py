@@ -140,14 +140,7 @@ class Evaluator:
         for name in needed & {"loss", "accuracy"}:
             values = backend.arrays.get(backend.xp.concatenate(columns[name], axis=1))
             for result, reader, own in zip(results, readers, values, strict=True):
-                mean = getattr(reader, name)
-                result[name] = mean(own)
-                if name + BY_ROW in wanted:
-                    result[name + BY_ROW] = mean.by_row(own)
-                if name + BY_CLIENT in wanted:
-                    result[name + BY_CLIENT] = mean.by_client(own)
-                if name == "loss" and OBJECTIVE in wanted:
-                    result[OBJECTIVE] = reader.objective(own)
+                result |= _means(name, own, reader, wanted)
         if GRADIENT in needed:
             for result, gradient in zip(results, backend.arrays.get(sum(columns[GRADIENT])), strict=True):
                 result[GRADIENT] = gradient
@@ -263,6 +256,14 @@ class Evaluator:
             backend.gradient(at, batch, gradient, train=False)
             total += gradient.flat
         return arrays.get(total)[0]
+
+
+def _means(name: str, values: NDArray, reader: SplitReader, wanted: set[str]) -> Scores:
+    """The loss or the accuracy, in each form that is wanted."""
+    mean = getattr(reader, name)
+    forms = {name + BY_ROW: mean.by_row, name + BY_CLIENT: mean.by_client}
+    scores = {name: mean(values)} | {key: form(values) for key, form in forms.items() if key in wanted}
+    return scores | ({OBJECTIVE: reader.objective(values)} if name == "loss" and OBJECTIVE in wanted else {})
 
 
 def _joined(pieces: list[Any], reader: SplitReader) -> Any:

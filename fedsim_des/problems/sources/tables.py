@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, field_validator
 
-from fedsim_des.core.errors import InputError
+from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import reading
 from fedsim_des.core.options import ExistingPath
 from fedsim_des.core.tabular import NO_CATEGORY, NO_NAME, NO_NUMBER, NUMBER, TEXT, Sheet, read_table
@@ -32,6 +32,8 @@ class Tabular(Stored):
     """The file."""
     label: Annotated[Columns, Field(min_length=1)] = ("label",)
     """The column to predict: numbers or text. A list of columns gives several targets, or several 0/1 labels."""
+    positive: Columns = ()
+    """Values of the label that become class 1, such as every grade of a disease. All others become class 0."""
     client: Column | None = None
     """The column that names each row's client."""
     features: Columns | None = None
@@ -69,7 +71,7 @@ class Tabular(Stored):
         names, inputs = with_categories(features, numbers, coded) if coded else (features, numbers)
         named = [table for table in tables if self.client and (table is tables[0] or table.has(self.client))]
         clients: list[Any] = self.names(named, self.client) if self.client else []
-        raw = Raw.of(map(Samples, inputs, self.labels(tables), [*clients, None, None]))
+        raw = Raw.of(map(Samples, inputs, self._classes(self.labels(tables)), [*clients, None, None]))
         return replace(raw, feature_names=names, label_names=list(map(tables[0].find, self.label)))
 
     def _features(self, table: Sheet) -> list[str]:
@@ -85,6 +87,17 @@ class Tabular(Stored):
         if not features:
             raise InputError(f"{table.path} has no columns left to use as features")
         return features
+
+    def _classes(self, labels: list[NDArray]) -> list[NDArray]:
+        if not self.positive:
+            return labels
+        if len(self.label) > 1:
+            raise InputError("this needs a single column as the `label`", ("positive",))
+        values = np.unique(labels[0]).tolist()
+        known = {f"{value:g}" if isinstance(value, float) else str(value): value for value in values}
+        for name in sorted(set(self.positive) - known.keys()):
+            raise InputError(unknown("label", name, known), ("positive",))
+        return [np.isin(own.ravel(), [known[name] for name in self.positive]).astype(np.int64) for own in labels]
 
     def labels(self, tables: list[Sheet]) -> list[NDArray]:
         numeric = tables[0].matches(self.label[0], NUMBER).mean()
