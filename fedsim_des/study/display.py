@@ -44,7 +44,8 @@ class Status:
         mean = {name: _mean([row[name] for row in seeds.values()]) for name in columns.column_names}
         point = ", ".join(f"{key} = {value}" for key, value in case.setup.values.items())
         facts = [f"{name} {mean[name]:.4g}" for name in metrics if not isnan(mean[name])]
-        facts += [f"round {number(round(mean['round']))}", f"{with_unit(mean['time'], 's')} simulated"]
+        facts.append(f"round {number(round(mean['round']))}")
+        facts += [] if case.method.is_baseline else [f"{with_unit(mean['time'], 's')} simulated"]
         who = case.name + f" at {point}" * bool(point)
         line = plain(f"{who}: {', '.join(facts)}" + f" (mean of {len(seeds)} seeds)" * (len(seeds) > 1))
         # A new dict, as another thread may be drawing the old one.

@@ -31,8 +31,8 @@ class Events:
         records: dict[int, list[bytes]] = {}
         for row in rows.to_pylist():
             # A step is a whole number, and the wall time is the simulated one.
-            axes = ("by_simulated_ms", round(1000 * row["time"]), "round"), ("by_round", row["round"], "time")
-            for axis, step, other in axes:
+            axes = ("by_simulated_ms", round(1000 * (row["time"] or 0)), "round"), ("by_round", row["round"], "time")
+            for axis, step, other in axes[1:] if case.method.is_baseline else axes:
                 names = [name for name in (*case.setup.metrics, other) if row[name] is not None]
                 values = [{"tag": f"{axis}/{name}", "simple_value": row[name]} for name in names]
                 event = Event(wall_time=row["time"], step=step, summary={"value": values}).SerializeToString()

@@ -244,4 +244,4 @@ def test_a_method_that_never_descends_is_refused(tmp_path):
 )
 def test_refusals(method, changes, message):
     with pytest.raises(InputError, match=message):
-        Study.of(load(SMALL | changes | {"methods": {"m": method}}))
+        Study.of(load(SMALL | changes | {"methods": {"other": {}, "m": method}}))
