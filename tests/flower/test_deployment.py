@@ -1,6 +1,7 @@
 """The log of a real deployment, and predictions from it."""
 
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pandas as pd
 import pytest
@@ -10,7 +11,9 @@ import fedsim_des as fd
 pytest.importorskip("flwr")
 
 from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.server.superlink.linkstate import InMemoryLinkState
 from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 from benchmarks.testbed import flower as testbed
 from fedsim_des.flower import joblog
@@ -91,6 +94,31 @@ def test_calibrate_reads_the_log(tmp_path, monkeypatch):
     assert log["total_s"].tolist() == pytest.approx([3, 4, 7, 10] * 2 + [float("nan")], nan_ok=True)
     with pytest.raises(FileExistsError):
         joblog.logged_grid(real, path)
+
+
+def test_the_log_follows_flowers_own_grid(tmp_path, monkeypatch):
+    state = InMemoryLinkState(MagicMock(filter_nodes=lambda nodes, _: nodes), MagicMock())
+    state.activate_node(node := state.create_node("owner", "owner", b"key", 300), 300)
+    (run,) = state.get_run_info(run_ids=[state.create_run("a/b", "1", "", {}, "f", None, "owner", "flwr-serverapp")])
+    (real := InMemoryGrid(SimpleNamespace(state=lambda: state))).set_run(run)
+    for name, value in {"_run_id": run.run_id, "_task_id": run.primary_task_id, "_node_id": 1}.items():
+        monkeypatch.setattr(TaskIdentity, name, value)
+
+    def train(message, context):
+        return Message(RecordDict({"metrics": MetricRecord({"num-examples": 5})}), reply_to=message)
+
+    def work(seconds):
+        (message,) = state.get_message_ins(node, None)
+        TaskIdentity.node_id = node
+        reply = joblog.time_jobs(message, Context(1, node, {"partition-id": 7}, RecordDict(), {"epochs": 2}), train)
+        vars(reply.metadata)["_message_id"] = "reply"
+        state.store_message_res(reply)
+
+    monkeypatch.setattr(joblog, "time", SimpleNamespace(perf_counter=lambda: 0.0, sleep=work))
+    grid = joblog.logged_grid(real, tmp_path / "log.csv")
+    (reply,) = grid.send_and_receive([Message(RecordDict(), node, "train")])
+    assert list(reply.content) == ["metrics"]
+    assert pd.read_csv(tmp_path / "log.csv")[["client", "round", "samples"]].to_numpy().tolist() == [[7, 1, 10]]
 
 
 def test_the_test_beds_real_runs_are_predicted():

@@ -73,6 +73,17 @@ def test_the_model_is_the_last_that_was_sent(serve):
     assert results.model("app")["0"] == 3
 
 
+def test_a_main_function_reports_its_own_evaluation_in_a_result(serve):
+    results = serve("""
+        from flwr.serverapp.strategy import Result
+        result = Result()
+        for version in range(3):
+            result.evaluate_metrics_serverapp[version] = MetricRecord({"accuracy": version / 4})
+            grid.send_and_receive([job(nodes[1], version)])
+    """)
+    assert results.metrics[["time", "test_accuracy"]].dropna().to_numpy().tolist() == [[0, 0], [2, 0.25], [4, 0.5]]
+
+
 def test_dates_and_timers_follow_the_simulated_clock(simulate, toy):
     app = toy("""
         import datetime as dt, timeit
