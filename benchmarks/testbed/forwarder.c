@@ -1,9 +1,10 @@
 /* Carries packets between the server's TUN device and the clients', over links with a rate, a queue and a delay.
  *
- *   forwarder SERVER_FD CLIENTS_FD LOSS PERIOD FACTOR EGRESS INGRESS [DOWN UP DELAY]...
+ *   forwarder SERVER_FD CLIENTS_FD LOSS PERIOD FACTOR EGRESS INGRESS CLIENTS CELL_SIZE [DOWN UP DELAY]...
  *
- * Rates are bytes of IP packets a second, and 0 is unlimited. Client i has the address x.x.1.(i + 1). A download
- * crosses the server's egress and then its client's link; an upload its client's link and then the ingress.
+ * Rates are bytes of IP packets a second, and 0 is unlimited. Client i has the address x.x.1.(i + 1). The links of
+ * the clients come first, and then two for each cell of CELL_SIZE clients, if that is not 0: its own and its backhaul.
+ * A download crosses the server's egress, the backhaul, the cell and its client's link, and an upload goes the other way.
  * A byte on standard input starts the clock: in the second half of each PERIOD, clients' rates are FACTOR times as high.
  * When standard input ends, it prints how late it has been.
  */
@@ -33,9 +34,9 @@ typedef struct {
     Packet *first, *last;
 } Link;
 
-/* The egress, the ingress, and then each client's link down and up. */
-static Link links[2 + 2 * MOST_CLIENTS];
-static int link_count, devices[2];
+/* The egress, the ingress, and then each of the other links down and up. */
+static Link links[2 + 6 * MOST_CLIENTS];
+static int link_count, clients, cell_size, hops, devices[2];
 static double loss, period, factor, epoch = INFINITY, total_lateness, worst_lateness;
 static long delivered, late, dropped;
 
@@ -47,8 +48,9 @@ static double now(void) {
 
 /* Times follow from the packet's own, so waking late for one hop does not delay the next. */
 static void enqueue(Packet *p) {
-    int own = p->hop != p->upward;
-    Link *link = &links[own ? 2 + 2 * p->client + p->upward : p->upward];
+    int from_client = p->upward ? p->hop : hops - 1 - p->hop, own = !from_client;
+    int pair = own ? 1 + p->client : from_client == hops - 1 ? 0 : clients + p->client / cell_size * 2 + from_client;
+    Link *link = &links[2 * pair + p->upward];
     double start = fmax(p->due, link->free_at), rate = link->rate;
     if (start - p->due > QUEUE) {
         dropped++;
@@ -72,7 +74,7 @@ static void take_in(int upward) {
             return;
         }
         p->client = p->bytes[upward ? 15 : 19] - 1;
-        if (p->bytes[0] >> 4 != 4 || p->client < 0 || 2 + 2 * p->client >= link_count || drand48() < loss) {
+        if (p->bytes[0] >> 4 != 4 || p->client < 0 || p->client >= clients || drand48() < loss) {
             free(p);
             continue;
         }
@@ -91,7 +93,7 @@ static double pass_on(void) {
         Packet *p = next->first;
         if (p->due > horizon) return p->due;
         next->first = p->next;
-        if (!p->hop++) {
+        if (++p->hop < hops) {
             enqueue(p);
             continue;
         }
@@ -104,15 +106,18 @@ static double pass_on(void) {
 }
 
 int main(int argc, char **argv) {
-    int clients = (argc - 8) / 3;
+    clients = argc > 9 ? atoi(argv[8]) : 0;
     if (clients < 1 || clients > MOST_CLIENTS) return fputs("forwarder: 1 to 250 clients\n", stderr), 2;
     devices[0] = atoi(argv[1]), devices[1] = atoi(argv[2]);
     loss = atof(argv[3]), period = atof(argv[4]), factor = atof(argv[5]);
     links[0].rate = atof(argv[6]), links[1].rate = atof(argv[7]);
-    link_count = 2 + 2 * clients;
-    for (int i = 0; i < 2 * clients; i++) {
-        links[2 + i].rate = atof(argv[8 + i / 2 * 3 + i % 2]);
-        links[2 + i].delay = atof(argv[10 + i / 2 * 3]);
+    cell_size = atoi(argv[9]), hops = cell_size > 0 ? 4 : 2;
+    int pairs = clients + (cell_size > 0 ? (clients + cell_size - 1) / cell_size * 2 : 0);
+    if (argc != 10 + 3 * pairs) return fputs("forwarder: each link needs two rates and a delay\n", stderr), 2;
+    link_count = 2 + 2 * pairs;
+    for (int i = 0; i < 2 * pairs; i++) {
+        links[2 + i].rate = atof(argv[10 + i / 2 * 3 + i % 2]);
+        links[2 + i].delay = atof(argv[12 + i / 2 * 3]);
     }
     srand48(getpid());
     prctl(PR_SET_TIMERSLACK, 1);

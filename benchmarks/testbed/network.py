@@ -76,8 +76,11 @@ class Network:
         self.server = Namespace([SERVER])
         devices = self.server.device, self.clients.device
         arguments = [*devices, setting.loss, setting.period, setting.factor]
-        arguments += [WIRE * setting.egress, WIRE * setting.ingress]
-        for down, up, latency in zip(setting.down, setting.up, setting.latency, strict=True):
+        arguments += [WIRE * setting.egress, WIRE * setting.ingress, setting.clients, setting.cell_size]
+        links = list(zip(setting.down, setting.up, setting.latency, strict=True))
+        for egress, ingress, *backhaul in setting.cells or ():
+            links += [(egress, ingress, 0), backhaul]
+        for down, up, latency in links:
             arguments += [WIRE * down, WIRE * up, latency / 1e3]
         self.forwarder = subprocess.Popen(
             [forwarder, *map(str, arguments)],

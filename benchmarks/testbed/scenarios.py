@@ -40,6 +40,11 @@ def scenario(setting: Setting, clock: str = "tcp") -> dict[str, Any]:
         "latency": [f"{latency * value}ms" for value in setting.latency],
         "transport": tcp | {"loss": setting.loss, "tls": False} if clock == "tcp" else "ideal",
     }
+    if setting.cells:
+        *rates, delays = zip(*setting.cells, strict=True)
+        egress, ingress, down, up = ([f"{rate * value}Mbit/s" for value in own] for own in rates)
+        backhaul = {"download": down, "upload": up, "latency": [f"{latency * value}ms" for value in delays]}
+        fleet["cell"] = {"clients": setting.cell_size, "egress": egress, "ingress": ingress, "backhaul": backhaul}
     shared = {"egress": setting.egress, "ingress": setting.ingress}
     method: dict[str, Any] = {"algorithm": "fedavg", "aggregation": "mean"}
     if setting.deadline:

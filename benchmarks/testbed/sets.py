@@ -15,7 +15,8 @@ from fedsim_des.scenario import loading
 
 RANDOM = {"fit": (1, 90), "held-out": (2, 60)}
 """Each named set's seed and size."""
-LONGEST_RUN = 55
+CELLS, NARROWEST = (3, 16), ("cell", "backhaul", "server", "any")
+LONGEST_RUN, LONGEST_CELL_RUN = 55, 14
 MUCH_TRAFFIC = 150_000_000
 """A run that would move more bytes has fewer rounds."""
 FASTEST_FLEET = 300
@@ -79,6 +80,46 @@ def _changing(setting: Setting, rng: np.random.Generator) -> Setting:
 
 def _short(value: float) -> float:
     return float(f"{value:.3g}")
+
+
+def cell_set() -> list[Setting]:
+    """In turn the cell, the backhaul, the server or any of them is the narrowest, under each congestion control."""
+    rng, settings = np.random.default_rng(CELLS[0]), []
+    while (index := len(settings)) < CELLS[1]:
+        setting = _in_cells(NARROWEST[index % 4], index, rng)
+        if (rounds := min(5, int(LONGEST_CELL_RUN / setting.round_time()))) >= 3:
+            settings.append(replace(setting, rounds=rounds))
+    return settings
+
+
+def _in_cells(narrowest: str, index: int, rng: np.random.Generator) -> Setting:
+    cells, size = int(rng.integers(2, 5)), int(rng.integers(2, 5))
+    clients = cells * size
+
+    def spread(low: float, high: float, count: int) -> list[float]:
+        return [_short(value) for value in np.exp(rng.uniform(np.log(low), np.log(high), count))]
+
+    def shared(link: str, count: int, behind: int) -> list[float]:
+        """For each client behind it, a narrow link has less than the slowest client's own rate."""
+        low, high = (2, 12) if narrowest == "any" else (2, 5) if link == narrowest else (8, 16)
+        return spread(low * behind, high * behind, count)
+
+    links = [shared(link, cells, size) for link in ("cell", "cell", "backhaul", "backhaul")]
+    egress, ingress = shared("server", 2, clients)
+    own = spread(6, 40, clients), spread(6, 40, clients), spread(2, 30, clients), spread(0.05, 0.5, clients)
+    return Setting(
+        f"{narrowest}-{index}",
+        *own,
+        [0] * clients,
+        [int(round(spread(1e5, 2e6, 1)[0], -3))],
+        [2],
+        rounds=3,
+        congestion=("cubic", "bbr")[index // 4 % 2],
+        egress=egress,
+        ingress=ingress,
+        cell_size=size,
+        cells=[list(cell) for cell in zip(*links, spread(1, 40, cells), strict=True)],
+    )
 
 
 def calibration_set() -> list[Setting]:
@@ -156,6 +197,7 @@ def missing(name: str, done: set[str], count: int, data: Path) -> list[tuple[Set
         seeds = [seed for seed in range(PROTOTYPE_SEEDS) if {f"{sampler}-{seed}" for sampler in SAMPLERS} - done]
         runs = [run for seed in seeds for run in prototype_runs(data / "mnist", seed)]
     else:
-        settings = calibration_set() if name == "calibration" else random_set(*RANDOM.get(name) or (int(name), count))
+        fixed = {"calibration": calibration_set, "cells": cell_set}.get(name)
+        settings = fixed() if fixed else random_set(*RANDOM.get(name) or (int(name), count))
         runs = [(setting, blobs(setting.clients)) for setting in settings]
     return [(setting, task) for setting, task in runs if setting.name not in done]

@@ -31,6 +31,9 @@ class Setting:
     period: float = 0
     factor: float = 1
     """Multiplies the clients' rates in the second half of each `period`."""
+    cell_size: int = 0
+    cells: list[list[float]] | None = None
+    """For each cell of `cell_size` clients: its egress and ingress, and its backhaul's two rates and latency."""
     deadline: float | None = None
     buffer: int | None = None
     """Makes it FedBuff, with every client at work."""
@@ -49,9 +52,16 @@ class Setting:
         # A lossy path carries about what Reno would.
         lossy = 7 / (max(self.latency) * self.loss**0.5) if self.loss and self.congestion == "cubic" else 1e9
         shares = [min((rate or 1e9) / self.clients, lossy) for rate in (self.egress, self.ingress)]
+        for way in (0, 1):
+            for cell in self.cells or ():
+                shares[way] = min(shares[way], min(cell[way], cell[2 + way]) / self.cell_size)
+        backhaul = max((cell[4] for cell in self.cells or ()), default=0)
         slowdown, waits = 2 / (1 + self.factor), 4 + 2 * min(size, 8)
         jobs = [
-            slowdown * size * (1 / min(down, shares[0]) + 1 / min(up, shares[1])) + waits * ms / 1e3 + fixed + steps * s
+            slowdown * size * (1 / min(down, shares[0]) + 1 / min(up, shares[1]))
+            + waits * (ms + backhaul) / 1e3
+            + fixed
+            + steps * s
             for down, up, ms, fixed, s in zip(self.down, self.up, self.latency, self.overhead, self.step, strict=True)
         ]
         if self.buffer:

@@ -13,6 +13,10 @@ PHASES = ("download", "compute", "upload")
 WASTE = ("late", "dropped", "unfinished")
 WEIGHTS = ("weight", "effective_weight")
 TIMES = ["start", "download_end", "compute_end", "end"]
+BOTTLENECKS = {"download": "download_bottleneck", "upload": "upload_bottleneck"}
+IN_CELLS = ["cell", *BOTTLENECKS.values()]
+"""The columns of `jobs` that only a fleet with cells fills."""
+LINKS = ("client", "cell", "backhaul", "server")
 
 
 def phase_edges(jobs: pd.DataFrame) -> list[pd.Series]:
@@ -43,6 +47,27 @@ class Activity:
         for amount in ("time", "bytes", "energy"):
             shares[f"wasted_{amount}"] = totals[f"wasted_{amount}"] / totals[amount]
         return self._folder.by_case(shares)
+
+    @remembered
+    def bottlenecks(self) -> pd.DataFrame:
+        """For each method with cells, the share of each `transfer`'s seconds by its bottleneck."""
+
+        def seconds(jobs: pd.DataFrame) -> dict[str, Any]:
+            edges = phase_edges(jobs)
+            spent = {phase: edges[i + 1] - edges[i] for i, phase in enumerate(PHASES)}
+            return {
+                f"{phase} {link}": spent[phase] * (jobs[column] == link)
+                for phase, column in BOTTLENECKS.items()
+                for link in LINKS
+            }
+
+        totals = self._folder.sums("jobs", [*TIMES, *BOTTLENECKS.values()], seconds)
+        totals, parts = totals.groupby(case_numbers(self._folder)).sum(), []
+        for phase in BOTTLENECKS:
+            own = totals[[f"{phase} {link}" for link in LINKS]].set_axis(LINKS, axis=1)
+            shares = own.div(own.sum(axis=1), axis=0).assign(transfer=phase)[["transfer", *LINKS]]
+            parts.append(self._folder.by_case(shares).dropna(subset=LINKS))
+        return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
 
     @remembered
     def stragglers(self) -> pd.DataFrame:

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 
-from fedsim_des.analysis.activity import PHASES, TIMES, Activity, phase_edges
+from fedsim_des.analysis.activity import IN_CELLS, PHASES, TIMES, Activity, phase_edges
+from fedsim_des.analysis.bottlenecks import mark_cells
 from fedsim_des.analysis.comparison import loses_target
 from fedsim_des.analysis.curves import baseline_levels, curves
 from fedsim_des.analysis.drawing import Canvas, Drawn, label, log_if_wide
@@ -197,7 +198,7 @@ class Plots:
     ) -> Drawn:
         """The first `jobs` jobs of a run, a row for each client that had one."""
         run = self._results.run_index(method, seed, point)
-        batches = self._results.scan("jobs", [*TIMES, "client", "outcome"], run)
+        batches = self._results.scan("jobs", [*TIMES, *IN_CELLS, "client", "outcome"], run)
         rows = pd.concat(batch.nsmallest(jobs, "start") for batch in batches).nsmallest(jobs, "start")
         clients, y = np.unique(rows["client"], return_inverse=True)
         axes = (canvas := Canvas(ax, 3.3)).axes
@@ -207,6 +208,7 @@ class Plots:
             corners = np.array([[begin, y - 0.4], [end, y - 0.4], [end, y + 0.4], [begin, y + 0.4]], float)
             bars = PolyCollection(list(corners.transpose(2, 0, 1)), fc=_PHASE_COLOURS[phase])
             parts[phase] = axes.add_collection(bars)
+        parts |= mark_cells(axes, rows, y)
         if (wasted := (rows["outcome"] != "used").to_numpy()).any():
             (parts["not used"],) = axes.plot(rows["end"][wasted], y[wasted], "x", color="#b00020", markersize=4)
         axes.autoscale_view()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fedsim_des.analysis.activity import LINKS
 from fedsim_des.analysis.analyses import Analyses
 from fedsim_des.analysis.comparison import Comparison
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
@@ -91,6 +92,9 @@ def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
     yield Picture("time-breakdown", caption, results.plot.time_breakdown(comparison.point))
     timeline = results.plot.timeline(comparison.leader, point=comparison.point)
     yield Picture("timeline", "The first jobs of one run.", timeline)
+    if "cell" in results.clients and len(links := results.rows_at(results.activity.bottlenecks(), comparison.point)):
+        caption = "The bottlenecks: the share of the time in transfers that each link held back for longest."
+        yield _percentages(caption, links, ["method", "transfer"], {link: link for link in LINKS})
     run = results.runs.iloc[results.run_index(comparison.leader, point=comparison.point)]
     held = results.rows_at(results.activity.stragglers(), comparison.point)
     held = held[(held["method"] == run["method"]) & (held["seed"] == run["seed"])].head(5)
@@ -147,11 +151,15 @@ def setup(results: Analyses, comparison: Comparison) -> Blocks:
     yield setup_table(comparison)
     fleet = results.rows_at(results.clients, comparison.point)
     drawn = [
-        name for name in fleet.select_dtypes("number") if name not in {*results.sweep, "seed", *COLUMNS["clients"]}
+        name
+        for name in fleet.select_dtypes("number")
+        if name not in {*results.sweep, "seed", "cell", *COLUMNS["clients"]}
     ]
     rows = []
     for group, own in fleet.groupby("group", sort=False):
         rows.append([plain(group), "clients", number(len(own) / own["seed"].nunique()), "", ""])
+        if "cell" in own and own["cell"].notna().any():
+            rows.append(["", "cells", number(own["cell"].nunique()), "", ""])
         for name in ("samples", *drawn):
             if own[name].notna().any() and own[name].any():
                 values = own[name].quantile([0.5, 0.05, 0.95], "nearest").tolist()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim_des.analysis.activity import PHASES, TIMES, phase_edges
+from fedsim_des.analysis.activity import BOTTLENECKS, IN_CELLS, PHASES, TIMES, phase_edges
 from fedsim_des.analysis.folder import Folder, WhichPoint
 
 _SERVER, _CLIENTS = 1, 2
@@ -48,17 +48,22 @@ def _server(folder: Folder, run: int) -> Events:
 
 def _clients(folder: Folder, run: int) -> Events:
     yield _name("process", "clients", _CLIENTS)
-    seen: set[int] = set()
-    for jobs in folder.scan("jobs", [*TIMES, "client", "round", "outcome"], run):
-        seen.update(jobs["client"].tolist())
+    cells: dict[int, float] = {}
+    for jobs in folder.scan("jobs", [*TIMES, *IN_CELLS, "client", "round", "outcome"], run):
+        cells.update(zip(jobs["client"].tolist(), jobs["cell"].tolist(), strict=True))
         for job, *edges in zip(jobs.itertuples(), *map(_micros, phase_edges(jobs)), strict=True):
-            track = {"pid": _CLIENTS, "tid": _track(job.client), "args": {"round": job.round, "outcome": job.outcome}}
+            track, args = {"pid": _CLIENTS, "tid": _track(job.client)}, {"round": job.round, "outcome": job.outcome}
             suffix = "" if job.outcome == "used" else f" ({job.outcome})"
             for phase, (start, end) in zip(PHASES, pairwise(edges), strict=True):
                 if end > start:
-                    yield {"name": phase + suffix, "ph": "X", "ts": start, "dur": end - start, **track}
-    for client in sorted(seen):
-        yield _name("thread", f"client {client}", _CLIENTS, _track(client))
+                    link = getattr(job, BOTTLENECKS[phase]) if phase in BOTTLENECKS else None
+                    held = {"bottleneck": link} if isinstance(link, str) else {}
+                    name = f"{phase}, held by {link}" if held and link != "client" else phase
+                    span = {"ph": "X", "ts": start, "dur": end - start}
+                    yield {"name": name + suffix, **span, **track, "args": args | held}
+    for client, cell in sorted(cells.items()):
+        name = f"client {client}" if pd.isna(cell) else f"cell {cell:.0f}, client {client}"
+        yield _name("thread", name, _CLIENTS, _track(client))
 
 
 def _track(client: int) -> int:

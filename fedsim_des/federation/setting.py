@@ -24,6 +24,8 @@ class Setting:
     """Whether any client can be offline or drop out."""
     loses_slow_jobs: bool
     """Whether that is the likelier the later a job ends."""
+    shares_links: bool
+    """Whether transfers compete for the capacity of a cell, a backhaul or the server."""
     has_data: bool
     timing_only: bool
     edges: int = 1

@@ -27,6 +27,8 @@ def stored(name):
         ({"draws": [[(1, 1)], [(0, 1)]]}, 2 + 4.2),
         ({"buffer": 2, "rounds": 1}, 2 * 2),
         ({"ingress": 2, "draws": [[(1, 1)]] * 2}, 2 * 5.5),
+        # The second client's 1 MB takes 2 s down the backhaul and 4 s up the cell, with 0.5 s more latency each way.
+        ({"cell_size": 1, "cells": [[99, 99, 99, 99, 0], [99, 2, 4, 99, 500]]}, 2 * 8),
         # The upload begins at 2.2 s, and its rate doubles at 3.2 s.
         ({"period": 6.4, "factor": 2, "rounds": 1}, 3.7),
     ],
@@ -51,6 +53,12 @@ def test_round_times_are_those_of_real_tcp(name):
     wrong = compare.errors(compare.round_times(runs, ("tcp",)))["tcp"].abs()
     assert wrong.median() <= 5
     assert wrong.max() <= 15
+
+
+def test_a_fleet_with_cells_takes_its_real_time():
+    runs = stored("cells")
+    assert sorted(run.setting.name for run in runs) == sorted(setting.name for setting in sets.cell_set())
+    assert compare.errors(compare.round_times(runs, ("tcp",)))["tcp"].abs().max() <= 10
 
 
 def test_a_calibrated_fleet_predicts_other_runs_and_ranks_the_methods():

@@ -112,6 +112,11 @@ def test_a_sample_whose_clients_can_delay_each_other_until_they_are_gone_is_not_
     assert timeline({"count": 9, "compute": 1}, {"rounds": 1}, POISSON, **shared).table("privacy")["amplified"].all()
 
 
+def test_nor_is_one_whose_clients_share_a_cell(timeline):
+    results = timeline(DIURNAL | {"cell": {"backhaul": {"upload": "1MB/s"}}}, {"rounds": 3}, POISSON)
+    assert not results.table("privacy")["amplified"].any()
+
+
 @pytest.mark.parametrize("fault", ["two sums", "two samples", "replies twice", "divides by the replies"])
 def test_a_sample_that_is_used_beyond_its_account_is_refused(timeline, fault):
     class Greedy(FedAvg):

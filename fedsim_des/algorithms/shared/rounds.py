@@ -193,7 +193,7 @@ class Rounds(Sampled):
 
     def _crowds_out(self, setting: Setting) -> bool:
         """Whether one client's job can delay another's until that misses the deadline, or its client is gone."""
-        shared = setting.server.ingress or setting.server.egress or setting.capacity < setting.clients
+        shared = setting.shares_links or setting.capacity < setting.clients
         return bool(shared and (self.deadline or setting.loses_slow_jobs))
 
     def _draws(self, clients: int) -> int:

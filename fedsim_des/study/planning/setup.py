@@ -155,6 +155,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         timed_clients=timed_clients,
         loses_clients=any(group.availability or group.dropout for group in scenario.fleet),
         loses_slow_jobs=any(g.availability or (g.dropout and g.dropout.mean_time_to_failure) for g in scenario.fleet),
+        shares_links=bool(fleet.shares_links or scenario.server.ingress or scenario.server.egress),
         has_data=problem is not None,
         timing_only=timing_only,
         edges=fleet.cells + sum(part.group.cell is None for part in fleet.parts),

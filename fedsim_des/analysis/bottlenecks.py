@@ -1,0 +1,35 @@
+"""Cells and bottlenecks in the timeline of a run."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.patches import Patch
+
+from fedsim_des.analysis.activity import BOTTLENECKS, PHASES, phase_edges
+
+_HATCHES = {"cell": "/////", "backhaul": "xxxxx", "server": "....."}
+
+
+def mark_cells(axes: Axes, jobs: pd.DataFrame, y: np.ndarray) -> dict[str, Any]:
+    """Name the cells, and hatch the transfers that a shared link held back. `y` is each job's row. Gives the legend."""
+    spans = pd.Series(y).groupby(jobs["cell"].to_numpy(float)).agg(["min", "max"])
+    for low, high in spans.iloc[::2].to_numpy():
+        axes.axhspan(low - 0.5, high + 0.5, color="#eef0f3", linewidth=0, zorder=0)
+    if len(named := spans.iloc[:: len(spans) // 12 + 1]):
+        side = axes.secondary_yaxis("right")
+        side.set_yticks(named.mean(axis=1), [f"cell {cell:.0f}" for cell in named.index])
+        side.tick_params(length=0, labelsize=8.5)
+        side.spines["right"].set_visible(False)
+    edges, legend = phase_edges(jobs), {}
+    for link, hatch in _HATCHES.items():
+        look: dict[str, Any] = {"facecolor": "none", "edgecolor": "#333333", "linewidth": 0, "hatch": hatch}
+        for phase, column in BOTTLENECKS.items():
+            if (held := (jobs[column] == link).to_numpy()).any():
+                begin, end = edges[PHASES.index(phase)], edges[PHASES.index(phase) + 1]
+                corners = np.array([[begin, y - 0.4], [end, y - 0.4], [end, y + 0.4], [begin, y + 0.4]], float)
+                axes.add_collection(PolyCollection(list(corners.transpose(2, 0, 1)[held]), **look))
+                legend[f"held by {link}"] = Patch(**look)
+    return legend
