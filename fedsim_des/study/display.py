@@ -27,11 +27,15 @@ class Status:
         self.title, self.runs, self.done, self.done_before = plain(title), runs, float(done), float(done)
         self.began = time.monotonic()
         self.changed: Callable[[], None] = lambda: None
+        self._first: tuple[float, float] | None = None
+        """The time and the work of the first progress. Starting up came before it, and says nothing of the pace."""
         self._latest: dict[str, dict[int, dict[str, Any]]] = {}
         self._lines: dict[str, str] = {}
 
     def advance(self, done: float, done_before: float) -> None:
         self.done, self.done_before = done, done_before
+        if self._first is None and done > done_before:
+            self._first = self.elapsed, done - done_before
         self.changed()
 
     def evaluated(self, case: Case, rows: pa.Table) -> None:
@@ -57,15 +61,14 @@ class Status:
         return time.monotonic() - self.began
 
     def headline(self) -> str:
-        text, made = (
-            f"{self.title}: {int(100 * self.done / self.runs)}% of {self.runs} run{'s' * (self.runs > 1)}",
-            self.done - self.done_before,
-        )
+        text = f"{self.title}: {int(100 * self.done / self.runs)}% of {self.runs} run{'s' * (self.runs > 1)}"
         if self.done >= self.runs:
             return f"{text} in {with_unit(self.elapsed, 's')}"
-        if made <= 0 or self.elapsed < 2:
+        since, early = self._first or (self.elapsed, 0.0)
+        taken, made = self.elapsed - since, self.done - self.done_before - early
+        if made <= 0 or taken < 2:
             return text
-        return f"{text}, about {with_unit(round(self.elapsed * (self.runs - self.done) / made) or 1, 's')} left"
+        return f"{text}, about {with_unit(round(taken * (self.runs - self.done) / made) or 1, 's')} left"
 
     def methods(self) -> list[str]:
         return [f"  {line}" for line in self._lines.values()]
