@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-huggingface lint
 
 demo: $(VENV)/installed
 	$(BIN)/fedsim-des run quickstart
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto
+
+# Compiling all of transformers would take longer than the tests.
+test-huggingface: $(VENV)/installed-dev
+	$(INSTALL) --no-compile --editable '.[huggingface]'
+	$(BIN)/python -m pytest --quiet tests/problems/test_huggingface.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -25,6 +25,8 @@ class Task:
     work: Computation
     buffers: Buffers = None
     """The model's buffers as sent, flattened."""
+    augmented: bool = True
+    """False for a gradient that is taken for a metric, and so on the rows as they are."""
 
 
 def check_engine(engine: str) -> None:

@@ -153,6 +153,8 @@ class ModuleModel(Architecture):
 
     only_scores: ClassVar[bool] = False
     """Whether the user's loss, too, gets just the scores of all that the module returns."""
+    library_bytes: ClassVar[int] = 0
+    """The memory that its libraries add to a process."""
 
 
 class UserModel(ModuleModel):

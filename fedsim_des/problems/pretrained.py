@@ -72,6 +72,7 @@ class Transformer(ModuleModel, kind="huggingface"):
 
     only_scores = True
     probe_rows = 4
+    library_bytes = 256 * 2**20
 
     name: Pretrained | None = None
     """Its name on the hub."""

@@ -77,7 +77,7 @@ def test_each_step_of_each_job_has_its_own_draw_and_scoring_has_none():
     start, _ = engine.initial(0)
     draws.clear()
     engine.evaluate([(instance, start, None)], ["train_loss", "grad_norm"])
-    engine.run([Task(instance, 0, 0, 0, Loss(start))])
+    engine.run([Task(instance, 0, 0, 0, Loss(start)), Task(instance, 0, 0, 0, Gradient((start,)), augmented=False)])
     assert not draws
     keys = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0, 0)]
     results = engine.run([Task(instance, *key, Descend(start, 3, 0.1, None)) for key in keys])

@@ -85,7 +85,7 @@ class Batches:
         lanes = len(pieces[0].weights)
         x = x if len(x) == lanes else x.repeat(lanes, 0)
         for task, own, filled in zip(self.tasks, x, self.filled[step % len(self.filled)], strict=False):
-            if filled:
+            if filled and task.augmented:
                 rng = np.random.Generator(job_bits(task, "augment", step))
                 own[:filled] = augment.apply(own[:filled].copy(), task.instance.fields, rng)
         parts = np.split(x, np.cumsum([piece.x.shape[1] for piece in pieces[:-1]], dtype=int), 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import psutil
 
 from fedsim_des.core.errors import InputError, collected_notes
+from fedsim_des.problems.models import ModuleModel
 from fedsim_des.study.planning.setup import Setup
 from fedsim_des.study.planning.tuning import Search
 
@@ -53,11 +54,10 @@ class Footprint:
         # A torch device has a copy of the data, which only a CUDA card keeps in memory of its own.
         copies = 1 if device == "cpu" or device.startswith("cuda") else 2
         own = copies * self.each + CLIENT_BYTES * setting.clients
-        # The frozen parameters are held twice while a further seed's module is built.
-        base = search.setup.base_bytes * min(seeds, 2)
+        module = _module_bytes(search.setup)
         # A checkpoint holds the vectors a second time.
         runs = max(case.group_size(seeds, device) * (own + 2 * case.state_bytes) for case in cases)
-        needed = PROCESS_BYTES + base + max(self.reading, self.shared + (copies - 1) * self.inputs + runs)
+        needed = PROCESS_BYTES + module + max(self.reading, self.shared + (copies - 1) * self.inputs + runs)
         if needed > (total := psutil.virtual_memory().total):
             vector_bytes, advice = (
                 max(case.state_bytes for case in cases),
@@ -67,8 +67,16 @@ class Footprint:
                 vectors = vector_bytes // (setting.layout.size * setting.layout.value_bytes)
                 advice = f"it holds {vectors:,} vectors of {setting.layout.size:,} parameters: "
                 advice += "lower `cohort` or `clients`, or choose a smaller `problem.model`"
-            if base > max(vector_bytes, search.setup.data_bytes):
+            if search.setup.base_bytes > max(vector_bytes, search.setup.data_bytes):
                 advice = "choose a `problem.model` with fewer frozen parameters"
             sizes = f"needs about {needed / 2**30:,.1f} GiB, and this machine has {total / 2**30:.1f}"
             raise InputError(f"{sizes}; {advice}")
         return needed
+
+
+def _module_bytes(setup: Setup) -> int:
+    """A template and two copies, which share the base. That is held twice while a further seed's module is built."""
+    model = setup.scenario.problem and setup.scenario.problem.model
+    if setup.setting.timing_only or not isinstance(model, ModuleModel):
+        return 0
+    return model.library_bytes + 3 * setup.setting.layout.bytes + setup.base_bytes * min(len(setup.scenario.seeds), 2)

@@ -31,7 +31,8 @@ async def secants(instance: Instance, seed: int, model: Model) -> dict[str, floa
     members, work = np.flatnonzero(instance.shares), Gradient((model.before, model.x))
     first, mean, squares = np.empty(0), np.zeros(len(model.x)), 0.0
     for group in np.array_split(members, min(len(members), math.ceil(len(members) * len(mean) / MOST_VALUES))):
-        results = await Compute([Task(instance, seed, client, 0, work, model.buffers) for client in group.tolist()])
+        tasks = [Task(instance, seed, client, 0, work, model.buffers, augmented=False) for client in group.tolist()]
+        results = await Compute(tasks)
         changes = np.array([result.gradients[1] - result.gradients[0] for result in results], float) / length
         first = first if len(first) else changes[0]
         mean += instance.shares[group] @ changes
