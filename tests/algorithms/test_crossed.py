@@ -78,6 +78,11 @@ NEEDS_A_FILE = {"trace"}
 EXCLUDES = {"share": "count"}
 
 OPTIONS = {
+    "edge_rounds": [1, 3],
+    "server_deadline": ["600ms"],
+    "server_combine": ["median"],
+    "backhaul_compression": ["top_k"],
+    "backhaul_download_compression": ["top_k", "cast"],
     "deadline": ["200ms", {"kind": "quantile"}],
     "over_selection": [1.3],
     "late": ["finish"],
