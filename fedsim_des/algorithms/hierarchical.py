@@ -80,6 +80,8 @@ class Hierarchical(Proximal, Rounds, kind="hierarchical"):
         if self.sampler.kind == "adaptive" or self.as_run() is not self:
             cause = f"{self.describe()['sampler']} plans for the whole fleet, and each edge draws from its own cell"
             raise InputError(f"{cause}: use `statistical` or `tiered`", ("sampler",))
+        if getattr(self.sampler, "times", None) == "oracle":
+            raise InputError("an edge server is not told its clients' true times: use `measured`", ("sampler", "times"))
 
     def vectors_held(self, setting: Setting) -> int:
         return min(setting.clients, super().vectors_held(setting) * setting.edges) + self.edge_rounds * setting.edges

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedsim_des.federation.combiners import Sum
 from fedsim_des.federation.exchange import Assignment, Order
 from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.interleaving import Wait
+from fedsim_des.federation.oracle import Oracle
 from fedsim_des.federation.records import Ids, Model, Reply, Selection
 from fedsim_des.federation.roster import Roster
 from fedsim_des.federation.simulation import Simulation
@@ -23,6 +25,13 @@ from fedsim_des.world.world import World
 
 class NobodyLeft(BaseException):
     """Ends an edge's rounds early. Waiting for one cell's clients to come back would hold up all the others."""
+
+
+def _refused(cause: str) -> Any:
+    def refuse(*args: Any, **options: Any) -> NoReturn:
+        raise InputError(cause, ("sampler",))
+
+    return refuse
 
 
 class Edge(Federation):
@@ -44,6 +53,7 @@ class Edge(Federation):
         self._simulation, self._exchange, self._uncomputed = simulation, simulation.exchange, uncomputed
         self._roster = Roster(_Cell(self._exchange.world, own), self.shares)  # type: ignore[arg-type]
         self.combines_by_sum = isinstance(simulation.seams.combiner, Sum)
+        self.oracle = _CellOracle(simulation, own)
         self._closed = 0
         group = simulation.fleet.part_of(members.start).group
         self._aggregation_time = (group.cell or self.setting.server).aggregation_time
@@ -97,7 +107,7 @@ class Edge(Federation):
         partial: bool = False,
     ) -> list[Reply]:
         if retry:
-            self._refuse()
+            self.gather()
         exchange, offset, todo, sent = self._exchange, self.first_client, deque(selection.distinct()), []
         own = (lambda client: work(client - offset)) if callable(work) else work
         order = Order(own, down, up, self.model.buffers, route="server" if self.cell is None else "edge")
@@ -129,15 +139,19 @@ class Edge(Federation):
             if (reply := self._uncomputed.popleft()).outcome == "unfinished":
                 yield reply
 
-    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
-        raise InputError(
-            "edge servers share one clock, so a sampler of `hierarchical` can reach clients only through "
-            "`await fed.ask` or `await fed.gathered`, without `retry`, and has no `fed.oracle`",
-            ("sampler",),
-        )
+    gather = send = receive = cancel = rewind = _refused(
+        "edge servers share one clock, so their sampler can reach clients only through `await fed.ask` or "
+        "`await fed.gathered`, without `retry`"
+    )
 
-    gather = send = receive = cancel = rewind = _refuse
-    oracle = property(_refuse)  # type: ignore[assignment]
+
+class _CellOracle(Oracle):
+    def __init__(self, simulation: Simulation, own: slice) -> None:
+        self._samples = simulation.samples[own]
+
+    group = mean = train_loss = rehearsal = _refused(
+        "an edge server is not told its clients' true times or losses, so its sampler cannot ask `fed.oracle`"
+    )
 
 
 class _Cell:
@@ -156,16 +170,15 @@ class _Cell:
         return self._world.online(self._first + (np.arange(len(self.busy)) if clients is None else clients))
 
 
+@dataclass(slots=True, eq=False)
 class _Renumbered:
     """A reply whose `client` is the number within its cell."""
 
-    __slots__ = ("client", "reply")
-
-    def __init__(self, reply: Reply, client: int) -> None:
-        self.reply, self.client = reply, client
+    reply: Reply
+    client: int
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.reply, name)
+        return getattr(object.__getattribute__(self, "reply"), name)
 
 
 def _real(replies: Sequence[Any]) -> list[Reply]:

@@ -26,7 +26,7 @@ Amount = Literal["seconds", "energy", "money"]
 
 class Oracle:
     def __init__(self, simulation: Simulation) -> None:
-        self._simulation = simulation
+        self._simulation, self._samples = simulation, simulation.samples
 
     def group(self, client: int) -> Group:
         """What the scenario says about a client."""
@@ -35,7 +35,7 @@ class Oracle:
     def job_sizes(self, example: Reply) -> tuple[Ids, Ids]:
         """Each client's steps and samples in a job like this one."""
         work = example.work
-        rows, position = np.unique(np.maximum(self._simulation.samples, 1), return_inverse=True)
+        rows, position = np.unique(np.maximum(self._samples, 1), return_inverse=True)
         works = [work] * len(rows)
         if isinstance(work, Descend) and work.epochs:
             batches = -(-rows // (work.batch_size or rows))

@@ -194,6 +194,7 @@ def test_a_cell_of_attackers_is_outvoted_at_the_server(course):
         {"deadline": "0.2s", "late": "finish", "compression": "quantize", "download_compression": "top_k"}
         | {"backhaul_compression": "quantize", "backhaul_download_compression": "top_k", "combine": "centered_clip"},
         {"sampler": "power_of_choice", "cohort": 1, "deadline": "0.15s", "partial_work": True, "server_deadline": "1s"},
+        {"sampler": {"kind": "oort", "times": "measured"}},
     ],
 )
 def test_the_contract_holds_on_cells(options):
@@ -214,6 +215,7 @@ class Blocking(fd.Sampler):
         ({"privacy": {"clip": 1, "noise": 1}}, "`privacy` covers one sum"),
         ({"secure_aggregation": {}}, "`secure_aggregation` covers one sum"),
         ({"sampler": "adaptive", "cohort": 1}, "adaptive plans for the whole fleet"),
+        ({"sampler": "oort", "cohort": 1}, "use `measured`"),
         ({"sampler": Blocking, "cohort": 1}, "await fed.ask"),
     ],
 )
