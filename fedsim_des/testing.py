@@ -221,7 +221,8 @@ class Contract:
         sent = (moved[jobs["round"] == run["rounds"]].sum() / self.calm.payload).tolist()
         _expect(self.vectors is None or np.allclose(sent, self.vectors), f"the last round's vectors were {sent}")
         named = jobs[jobs["contact"].isin(contacts.loc[contacts["strategy"] == "arbitrary", "contact"])]
-        everyone = (named.groupby("round")["client"].nunique() == self.study["clients"]).any()
+        # Many edge rounds, each on a cohort, may happen to reach all.
+        everyone = BACKHAUL not in own and (named.groupby("round")["client"].nunique() == self.study["clients"]).any()
         _expect(self.method.contacts_everyone() or not everyone, "it asked all, but `contacts_everyone` returns False")
 
     def repeats(self) -> None:

@@ -10,6 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 
 from fedsim_des.analysis.activity import IN_CELLS, PHASES, TIMES, Activity, phase_edges
+from fedsim_des.analysis.backhaul import mark_transfers
 from fedsim_des.analysis.bottlenecks import mark_cells
 from fedsim_des.analysis.comparison import loses_target
 from fedsim_des.analysis.curves import baseline_levels, curves
@@ -209,6 +210,7 @@ class Plots:
             bars = PolyCollection(list(corners.transpose(2, 0, 1)), fc=_PHASE_COLOURS[phase])
             parts[phase] = axes.add_collection(bars)
         parts |= mark_cells(axes, rows, y)
+        parts |= mark_transfers(axes, self._results, run, rows, y, rows["end"].max() if len(rows) == jobs else np.inf)
         if (wasted := (rows["outcome"] != "used").to_numpy()).any():
             (parts["not used"],) = axes.plot(rows["end"][wasted], y[wasted], "x", color="#b00020", markersize=4)
         axes.autoscale_view()

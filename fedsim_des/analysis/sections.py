@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from fedsim_des.analysis.activity import LINKS
 from fedsim_des.analysis.analyses import Analyses
+from fedsim_des.analysis.backhaul import OUTCOMES, PARTS, mean_visits
 from fedsim_des.analysis.comparison import Comparison
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
 from fedsim_des.analysis.spread import By, last_scores, main_client_metric
@@ -114,6 +115,16 @@ def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
     yield TextTable(caption, ["client", "group", "contacts", "time", "share of contact time"], rows, 2)
 
 
+def edges(results: Analyses, comparison: Comparison) -> Blocks:
+    if len(means := mean_visits(results)) and len(means := results.rows_at(means, comparison.point)):
+        rows = [
+            [plain(row["method"]), *(with_unit(row[part], "s") for part in PARTS), *map(percent, row[list(OUTCOMES)])]
+            for _, row in means.iterrows()
+        ]
+        caption = "An edge server's mean round, and how often its model was used, held no update, or came too late."
+        yield TextTable(caption, ["method", *PARTS, *OUTCOMES], rows, 1)
+
+
 def clients(results: Analyses, comparison: Comparison) -> Blocks:
     shares = pd.concat([results.activity.fairness(), results.activity.waste().drop(columns=results.keys)], axis=1)
     shares = results.rows_at(shares[~results.is_baseline(shares)], comparison.point)
@@ -174,6 +185,7 @@ SECTIONS: dict[str, Callable[[Analyses, Comparison], Blocks]] = {
     "Curves": curves,
     "Scores of the clients": each_client,
     "Where the time went": time_spent,
+    "Edge servers": edges,
     "Participation and waste": clients,
     "Attackers": attackers,
     "Sampling probabilities": sampling,

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim_des.analysis.activity import BOTTLENECKS, IN_CELLS, PHASES, TIMES, phase_edges
+from fedsim_des.analysis.backhaul import PARTS, visits
 from fedsim_des.analysis.folder import Folder, WhichPoint
 
 _SERVER, _CLIENTS = 1, 2
@@ -24,7 +25,7 @@ def chrome_trace(
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
-        for index, event in enumerate(chain(_server(folder, run), _clients(folder, run))):
+        for index, event in enumerate(chain(_server(folder, run), _edges(folder, run), _clients(folder, run))):
             file.write((",\n" if index else '{"traceEvents": [\n') + json.dumps(event))
         file.write("\n]}\n")
     return path
@@ -44,6 +45,19 @@ def _server(folder: Folder, run: int) -> Events:
         for time, value in zip(_micros(metrics["time"]), metrics[metric].tolist(), strict=True):
             if np.isfinite(value):
                 yield {"name": metric, "ph": "C", "ts": time, "pid": _SERVER, "args": {"value": value}}
+
+
+def _edges(folder: Folder, run: int) -> Events:
+    cells: set[int] = set()
+    for rows in visits(folder, run):
+        for visit, *marks in zip(rows.itertuples(), *map(_micros, phase_edges(rows)), strict=True):
+            cells.add(cell := int(visit.cell))
+            track = {"pid": _SERVER, "tid": _track(cell), "args": {"round": visit.round, "outcome": visit.outcome}}
+            for part, (start, end) in zip(PARTS, pairwise(marks), strict=True):
+                if end > start:
+                    yield {"name": part, "ph": "X", "ts": start, "dur": end - start, **track}
+    for cell in sorted(cells):
+        yield _name("thread", f"edge of cell {cell}", _SERVER, _track(cell))
 
 
 def _clients(folder: Folder, run: int) -> Events:

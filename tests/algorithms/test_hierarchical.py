@@ -1,9 +1,12 @@
 """Edge servers: hand-worked timelines, and the numbers against FedAvg and against plain NumPy."""
 
+import json
+
 import numpy as np
 import pytest
 
 import fedsim_des as fd
+from fedsim_des.analysis.backhaul import PARTS, mean_visits
 from fedsim_des.core.errors import InputError
 from fedsim_des.engine.engine import Engine
 from fedsim_des.testing import check_algorithm
@@ -222,3 +225,12 @@ class Blocking(fd.Sampler):
 def test_refusals(timeline, options, message):
     with pytest.raises(InputError, match=message):
         timeline([cell(["1s", "1s"])], {"rounds": 1}, method(**options))
+
+
+def test_the_timeline_the_trace_and_the_report_show_the_backhaul(timeline, tmp_path):
+    results = timeline([cell(["1s"]), {"count": 1, "compute": "1s"}], {"rounds": 1}, method())
+    events = json.loads(results.chrome_trace(tmp_path / "trace.json", "m").read_text())["traceEvents"]
+    spans = [(event["name"], event["ts"], event["dur"]) for event in events if event["pid"] == 1 and "dur" in event]
+    assert spans == [("from server", 0, 0.5e6), ("edge rounds", 0.5e6, 2e6), ("to server", 2.5e6, 2e6)]
+    assert "edge to server" in [text.get_text() for text in results.plot.timeline("m").legends[0].texts]
+    assert mean_visits(results)[[*PARTS, "used"]].to_numpy().tolist() == [[0.5, 2, 2, 1]]
