@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 import fedsim_des as fd
 from fedsim_des.analysis.backhaul import PARTS, mean_visits
@@ -170,16 +171,16 @@ def test_edges_at_different_paces_are_computed_in_bulk(course, monkeypatch):
     assert batches == [6] * 6
 
 
-def test_buffers_go_through_both_tiers(simulate):
-    import torch
-
+@pytest.mark.parametrize("personal", [[], ["0.bias", "1.running_var"]])
+def test_buffers_go_through_both_tiers_and_personal_tensors_through_neither(simulate, personal):
     def model():
         return torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
 
     data = {"kind": "synthetic", "samples": 120, "features": 4, "classes": 3}
     methods = {"flat": EXACT, "edges": method(edge_rounds=1, **EXACT)}
     scenario = {"problem": {"data": data, "model": model}, "fleet": CELLS, "methods": methods, "stop": {"rounds": 3}}
-    flat, edges = map(simulate(scenario).model, methods)
+    results = simulate(scenario | {"defaults": {"personal": personal}})
+    flat, edges = (results.model(name, client=1 if personal else None) for name in methods)
     assert flat["1.running_mean"].any()
     torch.testing.assert_close(edges, flat)
 
