@@ -7,7 +7,7 @@ from fedsim_des.world.fleet import Fleet, Group, Server
 from fedsim_des.world.job import Job
 from fedsim_des.world.world import World
 
-SIZE, PAYLOAD, JOBS = 4, 1e6, 20_000
+SIZE, PAYLOAD, JOBS = 4, 1e6, 10_000
 
 
 def microseconds(cells: int, server_mbit: float | None, transport: str) -> float:

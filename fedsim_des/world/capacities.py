@@ -58,3 +58,9 @@ class Capacities:
 
     def means(self) -> np.ndarray:
         return self._bases * self._profile.means(self._site) if self._profile else self._bases
+
+
+def server_limits(value: Value | Profile | None, key: str, instance_seed: int, run_seed: int) -> list[Limit]:
+    """The limit that one of the server's keys sets, if any."""
+    site = Site(f"server {key}", 0, 1, instance_seed, run_seed)
+    return [] if value is None else [Capacities("server", value, site).limit(0)]

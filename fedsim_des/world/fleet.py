@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.operations import Operations
 from fedsim_des.core.units import NS, parse_quantity
+from fedsim_des.world.capacities import server_limits
 from fedsim_des.world.cells import LATENCY, Cells
 from fedsim_des.world.distributions import Drawn
 from fedsim_des.world.draws import Site
@@ -128,7 +129,7 @@ class Fleet:
                     (*_key(groups, index), key),
                 )
             if counts[index]:
-                cells = group.cell and Cells(group.cell, self.cells, counts[index], seed)
+                cells = Cells(group.cell, self.cells, counts[index], seed) if group.cell else None
                 self.cells += cells.count if cells else 0
                 part = Part(group, name, first, counts[index], seed, Stages(group, operations), client_names, cells)
                 self._add(part, _key(groups, index))
@@ -167,6 +168,14 @@ class Fleet:
                     self._mention(shared, getattr(shared, "base", None))
         self.parts.append(part)
         self._typical.append(typical)
+
+    def check(self, server: Server) -> None:
+        """Read what the server's links follow, so that a fault in a trace is found before any run."""
+        for key in ("ingress", "egress"):
+            with _at("server", key):
+                server_limits(value := getattr(server, key), key, self.seed, self.seed)
+                self._mention(value, getattr(value, "base", None))
+        self.notes = list(dict.fromkeys(self.notes))
 
     def _mention(self, *values: object) -> None:
         self.notes += [note for value in values if isinstance(value, Source) for note in value.notes()]

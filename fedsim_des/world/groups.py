@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.options import Options, Probability, plain
@@ -91,12 +91,14 @@ def _steady(units: Units) -> PlainValidator:
     return PlainValidator(parse, json_schema_input_type=Written)
 
 
+def _per_cell(value: Any) -> Any:
+    """A cell stands where a group's other keys have a client."""
+    return {**value, "per": "client"} if isinstance(value, Mapping) and value.get("per") == "cell" else value
+
+
 def _capacity(value: Any) -> Value | Profile | None:
-    """A shared link's rate. A cell stands where a group's other keys have a client."""
-    if value is None:
+    if (value := _per_cell(value)) is None:
         return None
-    if isinstance(value, Mapping) and value.get("per") == "cell":
-        value = {**value, "per": "client"}
     parsed = _RATE.parse(value) if _as_profile(value) is None else _link(value)
     base = parsed.base if isinstance(parsed, Profile) else parsed
     if _unit(parsed) != "B/s" and not (isinstance(parsed, Profile) and base is None):
@@ -182,7 +184,7 @@ class Backhaul(Options):
     """The capacity from the server to the cell: a rate or a profile; unlimited if left out."""
     upload: Capacity = None
     """The capacity from the cell to the server: a rate or a profile; unlimited if left out."""
-    latency: Annotated[Delay, AfterValidator(_lasts)] = 0
+    latency: Annotated[Delay, BeforeValidator(_per_cell), AfterValidator(_lasts)] = 0
     """The delay one way. It adds to that of each client."""
 
 
@@ -202,8 +204,8 @@ class Cell(Options):
 
     def values(self) -> dict[tuple[str, ...], Value | Profile | None]:
         """Every value that is drawn for the cells, by the path of its key."""
-        own = {("ingress",): self.ingress, ("egress",): self.egress}
-        return {**own, **{("backhaul", key): value for key, value in self.backhaul}}
+        own: dict[tuple[str, ...], Any] = {("ingress",): self.ingress, ("egress",): self.egress}
+        return own | {("backhaul", key): value for key, value in self.backhaul}
 
     @property
     def has_limit(self) -> bool:

@@ -5,9 +5,8 @@ from weakref import WeakValueDictionary
 
 import simpy
 
-from fedsim_des.world.capacities import Capacities, Limit
+from fedsim_des.world.capacities import Capacities, server_limits
 from fedsim_des.world.cells import Cells
-from fedsim_des.world.draws import Site
 from fedsim_des.world.fleet import Fleet
 from fedsim_des.world.flight import Flight, Links
 from fedsim_des.world.groups import Server
@@ -20,12 +19,6 @@ _TRANSFERS = DOWNLOAD, UPLOAD
 _SERVER = {DOWNLOAD: "egress", UPLOAD: "ingress"}
 
 
-def server_limits(server: Server, stage: int, instance_seed: int, run_seed: int) -> list[Limit]:
-    """The server's limit in one direction, if it has one."""
-    value, site = getattr(server, _SERVER[stage]), Site(f"server {_SERVER[stage]}", 0, 1, instance_seed, run_seed)
-    return [] if value is None else [Capacities("server", value, site).limit(0)]
-
-
 class Network:
     """Without cells, a steady link of the server is a trunk whose branches would add nothing, so it has none."""
 
@@ -35,7 +28,7 @@ class Network:
         self._servers: dict[int, SharedLink] = {}
         direct: dict[int, SharedLink | Branch] = {}
         for stage in _TRANSFERS:
-            limits = server_limits(server, stage, fleet.seed, seed)
+            limits = server_limits(getattr(server, _SERVER[stage]), _SERVER[stage], fleet.seed, seed)
             if fleet.cells or any(limit.curve or not limit.base for limit in limits):
                 trunk = self._servers[stage] = Trunk(env, limits, on_end)
                 if limits:
@@ -81,17 +74,20 @@ class Network:
 
     def join(self, flights: list[Flight], stage: int, now: int) -> None:
         """Begin transfers that depend on each other through their windows."""
-        for link in (self._servers.get(stage), self._edges.get(stage)):
-            if isinstance(link, Trunk):
-                own = [(each, way) for each in flights if isinstance(way := each.links[stage], Branch)]
-                own = [(each, branch) for each, branch in own if branch.trunk is link]
-                shares = link.shares_with([(branch, each.begin(stage)) for each, branch in own]) if own else []
-                for (flight, _), share in zip(own, shares, strict=True):
-                    flight.send(stage, now, share)
-            elif link:
-                share = link.share_with([flight.begin(stage) for flight in flights])
-                for flight in flights:
-                    flight.send(stage, now, share)
+        if type(link := self._servers.get(stage)) is SharedLink:
+            share = link.share_with([flight.begin(stage) for flight in flights])
+            for flight in flights:
+                flight.send(stage, now, share)
+            return
+        trunks: dict[Trunk, list[tuple[Flight, Branch]]] = {}
+        for flight in flights:
+            branch = flight.links[stage]
+            assert isinstance(branch, Branch)
+            trunks.setdefault(branch.trunk, []).append((flight, branch))
+        for trunk, own in trunks.items():
+            shares = trunk.shares_with([(branch, flight.begin(stage)) for flight, branch in own])
+            for (flight, _), share in zip(own, shares, strict=True):
+                flight.send(stage, now, share)
 
     def close(self, flight: Flight) -> None:
         """Write a job's bottlenecks."""

@@ -271,3 +271,9 @@ def test_bad_cells_are_refused(cell, message):
 def test_the_server_has_one_link():
     with pytest.raises(ValidationError, match="cannot be a list"):
         Server(ingress=rates(1, 2))
+
+
+def test_a_fault_in_the_servers_trace_is_found_with_its_key(tmp_path):
+    with pytest.raises(InputError, match="no file matches") as caught:
+        fleet_of({}).check(Server(egress={"kind": "trace", "format": "belgium", "path": str(tmp_path / "none")}))
+    assert caught.value.key[:2] == ("server", "egress")

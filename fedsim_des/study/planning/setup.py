@@ -123,6 +123,7 @@ def prepare(point: Point, timing_only: bool) -> Setup:
         seed = scenario.seeds[0] if scenario.instance == "per_seed" else scenario.instance
         operations = _operations(scenario, clients, seed)
         fleet = _fleet(scenario, clients, seed, operations)
+        fleet.check(scenario.server)
         timed_clients = _timed_clients(scenario, fleet)
         all_own = len(point.self_contained) == len(point.methods)
         _check_stop(scenario, fleet, timed_clients, timing_only, ends_by_itself=all_own)
@@ -191,7 +192,7 @@ def _fleet(scenario: Scenario, clients: int, seed: int, operations: Operations |
     if (
         problem
         and isinstance(problem.data, Stored)
-        and any(each.reads_traces() for each in (*scenario.fleet, scenario.server))
+        and (scenario.server.reads_traces() or any(group.reads_traces() for group in scenario.fleet))
     ):
         names = problem.instance(clients, seed).client_names
     return Fleet(scenario.fleet, clients, seed, names, operations)
