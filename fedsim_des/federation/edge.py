@@ -22,6 +22,9 @@ from fedsim_des.federation.roster import Roster
 from fedsim_des.federation.simulation import Simulation
 from fedsim_des.world.world import World
 
+ATTEMPTS = 100
+"""A sampler's failed polls in one round of the server, after which its edge sends what it has."""
+
 
 class NobodyLeft(BaseException):
     """Ends an edge's rounds early. Waiting for one cell's clients to come back would hold up all the others."""
@@ -54,7 +57,7 @@ class Edge(Federation):
         self._roster = Roster(_Cell(self._exchange.world, own), self.shares)  # type: ignore[arg-type]
         self.combines_by_sum = isinstance(simulation.seams.combiner, Sum)
         self.oracle = _CellOracle(simulation, own)
-        self._closed = 0
+        self._closed = self._failed_attempts = 0
         group = simulation.fleet.part_of(members.start).group
         self._aggregation_time = (group.cell or self.setting.server).aggregation_time
 
@@ -62,6 +65,7 @@ class Edge(Federation):
         """Start from the server's model."""
         state = self._simulation.state
         state.model, self.updates, self.used, self._closed = model, 0, [], 0
+        self._failed_attempts = 0
         state.streams.clear()
 
     async def close_round(self, x: Vector) -> None:
@@ -93,6 +97,11 @@ class Edge(Federation):
     def wait(self, clients: ArrayLike | None = None, until: float | None = None) -> NoReturn:
         raise NobodyLeft
 
+    def count_failed_attempt(self, cause: str) -> None:
+        self._failed_attempts += 1
+        if self._failed_attempts >= ATTEMPTS:
+            raise NobodyLeft
+
     async def gathered(  # type: ignore[override]
         self,
         selection: Selection,
@@ -117,7 +126,8 @@ class Edge(Federation):
             replies = exchange.send([each + offset for each in clients], strategy, order, close if partial else None)
             if not (partial or self.setting.timing_only):  # The steps of partial work are not known ahead.
                 self._uncomputed += replies
-            await Wait(close, replies=replies, wanted=first or len(replies), exchange=exchange)
+            replies[0].contact.wanted = first or len(replies)
+            await Wait(close, replies=replies, exchange=exchange)
             exchange.give_up(replies, cancel=late == "cancel")
             sent += replies
         sent.sort(key=lambda reply: reply.client)

@@ -123,9 +123,7 @@ class Exchange:
                     size_down, size_up = size_down + extra.bytes_down, size_up + extra.bytes_up
                     seconds += extra.seconds
                 last, forward = each, each.forward if type(each) is Declared else type(each) is Loss
-            job = Job(
-                id, client, steps, samples, size_down, size_up, finish_by, forward, seconds, protocol, route=route
-            )
+            job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds, protocol, route)
             replies.append(Reply(client, each, job, contact, buffers, download))
         state.flight.update(enumerate(replies, first))
         self.world.start([reply.job for reply in replies])
@@ -155,25 +153,18 @@ class Exchange:
         """Wait for one contact's jobs, until the tick `close` or until `wanted` have arrived. The rest are late."""
         contact, inbox = replies[0].contact, self.state.inbox
         others: list[Reply] = []
+        contact.wanted = wanted
         try:
-            while wanted > 0 and contact.waiting and self.advance(close):
+            while contact.wanted > 0 and contact.waiting and self.advance(close):
                 while inbox:
                     if inbox[0].contact is not contact:
                         others.append(inbox.popleft())
                     else:
-                        wanted = self.admit(wanted)
+                        self.take()
         finally:  # The run may end meanwhile, and its tables still need these jobs.
             inbox += others
         if contact.waiting:
             self.give_up(replies, cancel)
-
-    def admit(self, wanted: int) -> int:
-        """Take the next job from the inbox, for a contact that wants so many more arrivals. Gives the new number."""
-        if (reply := self.take()).outcome != "unfinished":
-            return wanted
-        if wanted <= 0:
-            reply.outcome = "late"
-        return wanted - 1
 
     def give_up(self, replies: list[Reply], cancel: bool) -> None:
         """Those of these jobs that are still waited for are late."""
@@ -250,11 +241,14 @@ class Exchange:
         state.settled.append(reply)
         if reply.job.fate == "arrived":
             reply.staleness, state.failed_attempts = state.round - reply.contact.round + 1, 0
+            reply.contact.wanted -= 1
+            if reply.contact.wanted < 0:
+                reply.outcome = "late"
             if reply.download:
                 self.pipeline.acknowledge(reply)
         else:
             reply.outcome = "dropped"
-            if not reply.contact.waiting:
+            if not (reply.contact.waiting or state.visits):  # Edges make a bounded number of attempts.
                 self.count_failed_attempt("every job is lost before it arrives")
         return reply
 

@@ -18,8 +18,6 @@ class Wait:
     until: int | None = None
     transfer: Job | None = None
     replies: list[Reply] = field(default_factory=list)
-    wanted: int = 0
-    """The arrivals that will close the contact."""
     exchange: Exchange | None = None
     """The one that made the contact."""
 
@@ -91,9 +89,9 @@ class Interleaving:
         while state.inbox:
             heard.append(wait := self._by_job.pop(state.inbox[0].job.id))
             assert wait.exchange
-            wait.wanted = wait.exchange.admit(wait.wanted)
+            wait.exchange.take()
         for wait in heard:
-            if wait.wanted <= 0 or not wait.replies[0].contact.waiting:
+            if (contact := wait.replies[0].contact).wanted <= 0 or not contact.waiting:
                 self._wake(wait)
 
     def _wake(self, wait: Wait) -> None:

@@ -40,9 +40,10 @@ class Ledger:
         price, factor = tariff.price(strategy, now)
         if budget is not None and self.cost + price > budget * ROUNDING:
             raise RunEnded("budget", "cost budget spent")
-        contact = Contact(self.contacts, round, strategy, now, price, factor, len(steps), len(steps), max(steps))
+        size = len(steps)
+        contact = Contact(self.contacts, round, strategy, now, price, factor, size, size, size, max(steps))
         self.contacts += 1
-        self.jobs += len(steps)
+        self.jobs += size
         self.cost += price
         self.local_cost += contact.booked_steps
         return contact

@@ -63,6 +63,8 @@ class Contact:
     clients: int
     waiting: int
     """Jobs that the server still waits for."""
+    wanted: int
+    """Arrivals that it still has a use for. Any more are late."""
     booked_steps: int
     """The local cost charged when it was sent; partial work may lower it."""
     most_steps: int = 0

@@ -235,3 +235,11 @@ def test_the_timeline_the_trace_and_the_report_show_the_backhaul(timeline, tmp_p
     assert spans == [("from server", 0, 0.5e6), ("edge rounds", 0.5e6, 2e6), ("to server", 2.5e6, 2e6)]
     assert "edge to server" in [text.get_text() for text in results.plot.timeline("m").legends[0].texts]
     assert mean_visits(results)[[*PARTS, "used"]].to_numpy().tolist() == [[0.5, 2, 2, 1]]
+
+
+def test_losing_every_job_of_many_cells_at_once_does_not_end_the_run(timeline, monkeypatch):
+    monkeypatch.setattr("fedsim_des.federation.exchange.PATIENCE", 3)
+    online = {"kind": "windows", "online": [[0, "0.5s"], ["2s", "9s"]]}
+    fleet = {"compute": "1s", "availability": online, "cell": {"clients": 1}}
+    results = timeline(fleet, {"rounds": 2}, method(), clients=4)
+    assert rows(results, "outcome", "end") == [["empty", 0.5]] * 4 + [["used", 4]] * 4
