@@ -63,7 +63,7 @@ def using(library: str, purpose: str, key: tuple[str, ...] = ()) -> Iterator[Any
             cause = " ".join(str(error.__cause__ if library == "datasets" and error.__cause__ else error).split())
             if "trust_remote_code" in cause:
                 cause = "it needs code that comes with it, which is never run"
-            raise InputError(f"cannot {purpose}: {cause[:500]}", key) from error
+            raise InputError(f"cannot {purpose}: {cause[:500] or 'it is empty or damaged'}", key) from error
 
 
 def load_tokenizer(source: str | Path, revision: str | None = None) -> Any:

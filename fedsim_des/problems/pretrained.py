@@ -39,7 +39,7 @@ class Lora(Options):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """On the adapters' inputs."""
     target_modules: tuple[str, ...] | str | None = None
-    """The names of the layers to adapt, or `all-linear`. By default `peft`'s choice, mostly query and value."""
+    """The names of the layers to adapt, or `all-linear`. By default `peft`'s choice, or all if it has none."""
     freeze_a: bool = False
     """Leave A as it was drawn, the same for all. Only B travels, and its average is that of the clients' B A."""
 
@@ -48,6 +48,8 @@ class Lora(Options):
         targets: Any = self.target_modules
         with using("peft", "add the adapters") as peft, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # It sets that itself.
+            known = module.config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+            targets = targets or (None if known else "all-linear")
             config = peft.LoraConfig(
                 task_type=task,
                 r=self.rank,

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 KEPT = 2
+_STARTS_BYTES = 2**26
+"""About the most that is kept of the latest seeds' own tensors."""
 _kept: dict[Hashable, "Template"] = {}
 
 
@@ -61,10 +63,12 @@ class Template:
             return build()
         module = copy_of(self.module)
         if seed:
-            if seed not in self._starts:
-                self._starts[seed] = [each.detach() for each in _own(build())]
-            for tensor, start in zip(_own(module), self._starts[seed], strict=True):
+            starts = self._starts.pop(seed, None) or [each.detach() for each in _own(build())]
+            for tensor, start in zip(_own(module), starts, strict=True):
                 tensor.detach().copy_(start)
+            while self._starts and len(self._starts) * sum(each.nbytes for each in starts) >= _STARTS_BYTES:
+                del self._starts[next(iter(self._starts))]
+            self._starts[seed] = starts
         return module
 
     @property
@@ -80,7 +84,7 @@ class Template:
         digest = hashlib.sha256(repr(self.aliases).encode())
         for name, array in self.base.items():
             digest.update(repr((name, array.shape, array.dtype.str)).encode())
-            digest.update(array.reshape(-1).view("u1"))
+            digest.update(array.reshape(-1).view("u1").data)
         return digest.hexdigest()[:24]
 
 

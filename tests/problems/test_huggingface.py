@@ -156,6 +156,14 @@ def test_every_form_of_the_data_gives_the_same_rows(folder, monkeypatch):
 
 
 @needs_extra
+def test_two_spellings_of_a_label_are_not_two_classes(folder, tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text((folder / "rows.jsonl").read_text().replace('"up"', '" Up"', 1))
+    with pytest.raises(InputError, match="merge_spellings"):
+        prepared(keys(folder, {"path": path}))
+    assert prepared(keys(folder, {"path": path, "merge_spellings": True}))[1].outputs == 2
+
+
+@needs_extra
 def test_images_arrive_with_their_channels_first(tmp_path):
     import datasets
     from PIL import Image

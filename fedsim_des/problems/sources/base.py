@@ -45,7 +45,7 @@ class DataSource(Component, family="data"):
     @classmethod
     def expand(cls, value: Any) -> Any:
         """A dict of arrays, clients or splits is the data itself."""
-        holds_data = type(value) is dict and value and not value.keys() & {"kind", "path"}
+        holds_data = type(value).__name__ in ("dict", "DatasetDict") and value and not value.keys() & {"kind", "path"}
         return {"kind": lambda: value} if holds_data else value
 
     @classmethod

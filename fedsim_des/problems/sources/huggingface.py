@@ -12,6 +12,7 @@ from pydantic import model_validator
 from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.files import COMPRESSIONS, reading
 from fedsim_des.core.options import Count, ExistingPath
+from fedsim_des.core.tabular import TEXT, Sheet
 from fedsim_des.problems.dataset import Raw, Samples
 from fedsim_des.problems.fields import packed
 from fedsim_des.problems.hub import Pretrained, files_of, load_tokenizer, using
@@ -56,7 +57,7 @@ class HuggingFaceData(Stored, kind="huggingface"):
     inputs: Columns | None = None
     """A column of text, or a pair; or columns of images or numbers. By default `text`, or the only one left."""
     label: Column = "label"
-    """The column to predict; or `next_token`, as is the default for a `causal_lm`."""
+    """The column to predict, which may also be `labels`; or `next_token`, as is the default for a `causal_lm`."""
     client: Column | None = None
     """The column that names each row's client."""
     tokenizer: Pretrained | None = None
@@ -68,7 +69,7 @@ class HuggingFaceData(Stored, kind="huggingface"):
     encoding: str = "utf-8-sig"
     """For a CSV file, as in `csv`."""
     merge_spellings: bool | None = None
-    """For a CSV file, as in `csv`."""
+    """Whether labels or clients such as `Yes` and `yes.` are one. If unset, a mix is an error."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -127,14 +128,25 @@ class HuggingFaceData(Stored, kind="huggingface"):
     def _delimited(self, path: Path, trains: bool) -> _Part:
         """Read as `csv` reads it, since `datasets` knows one separator and takes the text 'None' for a gap."""
         required = (self.inputs or ("text",)) if self.label == NEXT_TOKEN else self.label
-        options = {key: getattr(self, key) for key in ("task", "encoding", "merge_spellings")}
-        reader = Csv.model_validate({"path": path, "label": required, **options})
+        reader = self._reader(path, required)
         table = reader.table(path)
-        names = self._input_names([name.lower() for name in table.names if name])
+        names = self._input_names([name.lower() for name in table.names if name], self.label)
         inputs = {name: table.cells(name).tolist() for name in names}
         named = self.client and (trains or table.has(self.client))
-        clients = reader.names([table], self.client)[0] if self.client and named else None
+        clients = reader.spelled([table], self.client)[0] if self.client and named else None
         return _Part(inputs, None if self.label == NEXT_TOKEN else reader.labels([table])[0], clients)
+
+    def _reader(self, path: Path, label: Any) -> Csv:
+        options = {key: getattr(self, key) for key in ("task", "encoding", "merge_spellings")}
+        return Csv.model_validate({"path": path, "label": label, **options})
+
+    def _spelled(self, values: Any, column: str | None, split: str) -> Any:
+        """Labels or clients, under the rules that tables have for names."""
+        if not (column and values and isinstance(values[0], str)):
+            return values
+        cells = np.strings.strip(np.array(values, TEXT))
+        table = Sheet(Path(split), [column], [cells], np.arange(1, len(values) + 1))
+        return self._reader(Path(), column).spelled([table], column)[0]
 
     def _columns(self, data: Any, split: str, trains: bool) -> _Part:
         def column(name: str, key: str) -> list[Any]:
@@ -148,25 +160,27 @@ class HuggingFaceData(Stored, kind="huggingface"):
 
         if not len(data):
             raise InputError(f"{split} has no rows")
-        labels = None if self.label == NEXT_TOKEN else column(self.label, "label")
-        classes = getattr(data.features.get(self.label), "names", None)
+        plural = self.label == "label" and {"label", "labels"} & set(data.column_names) == {"labels"}
+        label = "labels" if plural else self.label
+        labels = None if label == NEXT_TOKEN else column(label, "label")
+        classes = getattr(data.features.get(label), "names", None)
         if classes and labels and min(labels) < 0:
             advice = "" if trains else "; name a split that has them, such as `test_split: validation`"
             raise InputError(f"some rows of {split} have no label{advice}", ("label",))
         named = self.client and (trains or self.client in data.column_names)
         clients = column(self.client, "client") if self.client and named else None
-        inputs = {name: column(name, "inputs") for name in self._input_names(data.column_names)}
-        return _Part(inputs, labels, clients, classes)
+        inputs = {name: column(name, "inputs") for name in self._input_names(data.column_names, label)}
+        return _Part(inputs, self._spelled(labels, label, split), self._spelled(clients, self.client, split), classes)
 
-    def _input_names(self, columns: list[str]) -> list[str]:
-        taken = {name.lower() for name in (self.label, self.client) if name}
+    def _input_names(self, columns: list[str], label: str) -> list[str]:
+        taken = {name.lower() for name in (label, self.client) if name}
         others = [name for name in columns if name.lower() not in taken]
-        if both := [name for name in self.inputs or () if name.lower() == self.label.lower()]:
+        if both := [name for name in self.inputs or () if name.lower() == label.lower()]:
             raise InputError(f"'{both[0]}' is the label, so it cannot be an input", ("inputs",))
         if self.inputs or "text" in others:
             return list(self.inputs or ["text"])
         if len(others) != 1 and not ("input_ids" in others and set(others) <= _TOKENS):
-            raise InputError(f"say which columns the model reads, of: {', '.join(others)}", ("inputs",))
+            raise InputError(f"say which columns the model reads, of: {', '.join(columns)}", ("inputs",))
         return others
 
     def _arrays(self, parts: list[_Part]) -> tuple[dict[str, NDArray], NDArray]:
@@ -177,6 +191,8 @@ class HuggingFaceData(Stored, kind="huggingface"):
         if texts := [values for values in columns.values() if isinstance(values[0], str)]:
             if len(texts) < len(columns) or len(texts) > 2:
                 raise InputError("text is one column, or a pair, with no other inputs beside it", ("inputs",))
+            if not all(map(any, texts)):
+                raise InputError("a column of text is empty in every row", ("inputs",))
             inputs = self._tokenised(texts)
         else:
             inputs = {name: _stacked(values, name) for name, values in columns.items()}
@@ -191,7 +207,9 @@ class HuggingFaceData(Stored, kind="huggingface"):
 
     def _tokenised(self, texts: list[list[str]]) -> dict[str, NDArray]:
         if self.tokenizer is None:
-            raise InputError("text needs a `tokenizer`, or a `model` of kind huggingface, which brings one")
+            raise InputError(
+                "text needs a `tokenizer`, or a `model` of kind huggingface, which brings one", ("inputs",)
+            )
         tokenizer, rows = load_tokenizer(self.tokenizer, self.tokenizer_revision), len(texts[0])
         advice = "Lower 'max_length', or use fewer rows"
         require_memory(rows * self.max_length * 8 * 3, f"{rows:,} tokenised texts", advice, ("max_length",))

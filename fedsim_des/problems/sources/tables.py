@@ -67,10 +67,10 @@ class Tabular(Stored):
                 numbers.append(_numbers(tables[1], numeric, self.impute is not None))
                 for name in categorical:
                     tables[1].find(name)
-        coded = {name: categories(name, self.names(tables, name, gaps=True)) for name in categorical}
+        coded = {name: categories(name, self.spelled(tables, name, gaps=True)) for name in categorical}
         names, inputs = with_categories(features, numbers, coded) if coded else (features, numbers)
         named = [table for table in tables if self.client and (table is tables[0] or table.has(self.client))]
-        clients: list[Any] = self.names(named, self.client) if self.client else []
+        clients: list[Any] = self.spelled(named, self.client) if self.client else []
         raw = Raw.of(map(Samples, inputs, self._classes(self.labels(tables)), [*clients, None, None]))
         return replace(raw, feature_names=names, label_names=list(map(tables[0].find, self.label)))
 
@@ -103,11 +103,11 @@ class Tabular(Stored):
         numeric = tables[0].matches(self.label[0], NUMBER).mean()
         # A few words among numbers are mistakes, unless the user says that these are classes.
         if len(self.label) == 1 and (numeric < 1 if self.task == "classification" else numeric <= 0.5):
-            return self.names(tables, self.label[0])
+            return self.spelled(tables, self.label[0])
         labels = [np.column_stack([table.numbers(name) for name in self.label]) for table in tables]
         return whole_if_possible(labels) if len(self.label) == 1 else labels
 
-    def names(self, tables: list[Sheet], column: str, gaps: bool = False) -> list[NDArray]:
+    def spelled(self, tables: list[Sheet], column: str, gaps: bool = False) -> list[NDArray]:
         """A column of text from each table, under one spelling for each name. With `gaps`, a missing one is ''."""
         spelling: dict[str, str] = {}
         names = []
