@@ -7,14 +7,17 @@ from fedsim_des.world.fleet import Fleet, Group, Server
 from fedsim_des.world.job import Job
 from fedsim_des.world.world import World
 
-SIZE, PAYLOAD, JOBS = 4, 1e6, 10_000
+SIZE, PAYLOAD, JOBS = 2, 1e6, 20_000
 
 
 def microseconds(cells: int, server_mbit: float | None, transport: str) -> float:
-    """Every client is always at work. Its first job, which begins with all others', is left out."""
+    """Every client is always at work. Its first job, which begins with all others', is left out.
+
+    `JOBS` is a whole turn of the larger fleet, so that every stage of a job counts alike in both.
+    """
     rate = {"kind": "lognormal", "median": "20Mbit/s", "sigma": 0.5}
-    backhaul = {"download": "30Mbit/s", "upload": "30Mbit/s", "latency": "5ms"}
-    cell = {"clients": SIZE, "ingress": "15Mbit/s", "egress": "40Mbit/s", "backhaul": backhaul}
+    backhaul = {"download": "15Mbit/s", "upload": "15Mbit/s", "latency": "5ms"}
+    cell = {"clients": SIZE, "ingress": "8Mbit/s", "egress": "20Mbit/s", "backhaul": backhaul}
     compute = {"kind": "exponential", "mean": "1s", "per": "job"}
     group = Group(compute=compute, download=rate, upload=rate, latency="10ms", transport=transport, cell=cell)
     limit = server_mbit and f"{server_mbit * cells}Mbit/s"
@@ -37,6 +40,6 @@ def microseconds(cells: int, server_mbit: float | None, transport: str) -> float
 if __name__ == "__main__":
     print("transport  bottleneck   10 cells  10,000 cells  (microseconds a job)")
     for transport in ("ideal", "tcp"):
-        for name, server_mbit in (("cell", None), ("server", 8)):
+        for name, server_mbit in (("cell", None), ("server", 4)):
             few, many = (microseconds(cells, server_mbit, transport) for cells in (10, 10_000))
             print(f"{transport:<10} {name:<10} {few:>10.0f} {many:>13.0f}", flush=True)
