@@ -159,6 +159,20 @@ Work = Computation | Fetch | Declared
 
 
 @dataclass(slots=True)
+class Patch:
+    """A vector that is `scale` times another in all but a few entries."""
+
+    scale: np.floating
+    indices: NDArray[np.integer]
+    values: Vector
+
+    def applied(self, base: Vector) -> Vector:
+        vector = base * self.scale
+        vector[self.indices] = self.values
+        return vector
+
+
+@dataclass(slots=True)
 class Result:
     """The numbers that a piece of work produced. What was not asked for is None."""
 
@@ -176,3 +190,5 @@ class Result:
     """The model's buffers after a descent or at a gradient's first point, flattened; None if it has none."""
     update: Vector | None = None
     """What channels made of `x - start`. It then stands in the place of `x`."""
+    patch: Patch | None = None
+    """On sparse data, `x` as a patch on `start`, which stands in its place and takes far less memory."""

@@ -27,6 +27,8 @@ class Task:
     """The model's buffers as sent, flattened."""
     augmented: bool = True
     """False for a gradient that is taken for a metric, and so on the rows as they are."""
+    takes_patch: bool = False
+    """Whether its result may have a `patch` in the place of `x`."""
 
 
 def check_engine(engine: str) -> None:

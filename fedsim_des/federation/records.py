@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.units import NS
-from fedsim_des.core.work import Buffers, Result, Vector, Work
+from fedsim_des.core.work import Buffers, Descend, Result, Vector, Work
 from fedsim_des.world.job import Job
 
 Ids = NDArray[np.int64]
@@ -163,14 +163,16 @@ class Reply:
     @property
     def x(self) -> Vector:
         """Where the client's descent ended."""
-        update = self.numbers.update
-        return self._asked("x") if update is None else self.work.start + update  # type: ignore[union-attr]
+        result, work = self.numbers, cast(Descend, self.work)
+        if result.patch is not None:
+            return result.patch.applied(work.start)
+        return self._asked("x") if result.update is None else work.start + result.update
 
     @property
     def update(self) -> Vector:
         """How far the client's descent moved."""
         update = self.numbers.update
-        return self._asked("x") - self.work.start if update is None else update  # type: ignore[union-attr]
+        return self.x - cast(Descend, self.work).start if update is None else update
 
     @property
     def gradients(self) -> tuple[Vector, ...]:

@@ -259,7 +259,9 @@ class Simulation:
                 other_calls = work.passes(self.samples[job.client])[0] - work.steps
                 work = replace(work, steps=max(0, int(job.steps - other_calls)))
         assert not isinstance(work, Fetch | Declared)
-        return Task(self._attackers.training, self.seed, job.client, job.number, work, buffers)
+        # Only `Reply` itself can read a patch.
+        patch = not (self._pipeline.has_channels or self._attackers.forges or self.sums or self.personal)
+        return Task(self._attackers.training, self.seed, job.client, job.number, work, buffers, takes_patch=patch)
 
 
 def _refuse_if_combined_apart(used: list[Reply]) -> None:

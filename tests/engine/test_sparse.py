@@ -122,3 +122,15 @@ def test_memory_and_steps_follow_the_non_zeros(monkeypatch):
     tracemalloc.stop()
     assert peak < 2**27
     assert sum(read[:-1]) < 50 * 8 * 2
+
+
+@pytest.mark.parametrize("l2", [0, 0.01])
+def test_a_patch_is_short_and_gives_the_same_model_to_the_bit(l2):
+    problem = Problem(data={"x": X, "y": Y}, l2=l2)
+    problem.check(instance := problem.instance(3, 0))
+    engine = Engine(problem, instance)
+    work = Descend(RNG.normal(size=engine.size).astype("f4"), 3, 0.2, 2)
+    whole, patched = engine.run([Task(instance, 0, 1, 0, work, takes_patch=takes) for takes in (False, True)])
+    assert patched.x is None
+    assert len(patched.patch.values) < engine.size / 5
+    np.testing.assert_array_equal(patched.patch.applied(work.start), whole.x, strict=True)

@@ -6,13 +6,14 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim_des.core.work import PLAIN, Descend
+from fedsim_des.core.work import PLAIN, Descend, Patch, Result, Vector
 from fedsim_des.engine.accelerators.fused.dense import Fused
 from fedsim_des.engine.accelerators.fused.layers import Dense, Parts
 from fedsim_des.engine.arrays import Array
-from fedsim_des.engine.backend import Context, UnsuitedError
+from fedsim_des.engine.backend import Context, Share, UnsuitedError
 from fedsim_des.engine.blockwise.descent import Descent
 from fedsim_des.engine.blockwise.primitives import Batch, Stack
+from fedsim_des.engine.task import Task
 from fedsim_des.problems.sparse import SparseRows
 
 
@@ -121,6 +122,24 @@ class Sparse(Fused):
         units, inputs = self.shapes[0]
         self.layers[0] = SparseInputs(self.arrays, inputs, units, self.layers[0].bias)
         self.piece = max(64, self.outer_room // 2 // (self.values - inputs))
+
+    def run(self, tasks: Sequence[Task], share: Share) -> list[Result | None]:
+        """One job at a time, so that a cohort's dense models are never all held."""
+        results = []
+        for task in tasks:
+            (result,) = super().run([task], share)
+            if result and task.takes_patch and type(work := task.work) is Descend:
+                self._patch(result, work)
+            results.append(result)
+        return results
+
+    def _patch(self, result: Result, work: Descend) -> None:
+        """A column that no step touched has only decayed."""
+        x = cast(Vector, result.x)
+        scale = x.dtype.type(np.float64(1 - work.lr * self.objective.l2) ** work.steps)
+        changed = np.flatnonzero(x != work.start * scale)
+        if 4 * len(changed) < len(x):
+            result.x, result.patch = None, Patch(scale, changed.astype(np.min_scalar_type(len(x))), x[changed])
 
     def gradient(self, at: Stack, batch: Batch, out: Stack, losses: bool = False, train: bool = True) -> Array:
         out.parts[0][:] = 0
