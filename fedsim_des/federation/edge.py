@@ -117,7 +117,8 @@ class Edge(Federation):
     ) -> list[Reply]:
         if retry:
             self.gather()
-        exchange, offset, todo, sent = self._exchange, self.first_client, deque(selection.distinct()), []
+        exchange, offset, todo = self._exchange, self.first_client, deque(selection.distinct())
+        sent: list[Reply] = []
         own = (lambda client: work(client - offset)) if callable(work) else work
         order = Order(own, down, up, self.model.buffers, route="server" if self.cell is None else "edge")
         while clients := self._roster.take_available(todo, self.setting.capacity):

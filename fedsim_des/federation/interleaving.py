@@ -50,14 +50,13 @@ class Interleaving:
                 server.close()
 
     async def _resume(self) -> None:
-        server, answer = self._ready[0], None
+        server, answer = self._ready.popleft(), None
         try:
             while not isinstance(wait := server.send(answer), Wait):
                 answer = await wait  # It asks for numbers, which takes no simulated time.
         except StopIteration:
-            self._ready.popleft()
             return
-        self._waiting[wait] = self._ready.popleft()
+        self._waiting[wait] = server
         for job in [wait.transfer] if wait.transfer else (reply.job for reply in wait.replies):
             self._by_job[job.id] = wait
         if wait.until is not None:

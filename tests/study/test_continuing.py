@@ -49,6 +49,19 @@ def test_any_budget_continues_to_the_unbroken_run(simulate, rounds_made, budget,
     assert {path.name for path in first.folder.iterdir()} == {path.name for path in unbroken.folder.iterdir()}
 
 
+@pytest.mark.usefixtures("saved_often")
+def test_edge_servers_continue_to_the_unbroken_run(simulate, rounds_made):
+    fleet = {"compute": {"kind": "exponential", "mean": "1s"}, "cell": {"clients": 2, "backhaul": {"upload": "5kB/s"}}}
+    method = {"deadline": "1s", "late": "finish", "backhaul_compression": "top_k"}
+    scenario = SMALL | {"fleet": fleet, "methods": {"hierarchical": method}}
+    unbroken, whole = simulate(scenario | {"stop": {"time": 20}}), len(rounds_made)
+    path = simulate(scenario | {"stop": {"time": 15}}).folder
+    rounds_made.clear()
+    simulate(scenario | {"stop": {"time": 20}}, out=path)
+    assert len(rounds_made) < 0.8 * whole
+    assert_same_results(unbroken.folder, path, (*TABLES, "backhaul"))
+
+
 def test_a_group_pauses_once_just_before_its_budget(simulate, rounds_made, monkeypatch):
     monkeypatch.setattr(nearing, "LEAST_SECONDS", 0)
     monkeypatch.setattr(nearing, "LEAST_SETUPS", 0)
