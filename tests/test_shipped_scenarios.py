@@ -35,6 +35,13 @@ def test_real_data_is_learnt(simulate, shared_data, name, path, rounds, accuracy
     assert results.metrics["test_accuracy"].iloc[-1] > accuracy
 
 
+def test_writers_with_a_layer_of_their_own_send_less(simulate, shared_data):
+    changes = {"problem.data.path": shared_data / "leaf-sample", "stop.rounds": 1, "defaults.cohort": 2}
+    results = simulate("femnist-writers", set=changes)
+    assert results.runs["bytes"].is_monotonic_decreasing
+    assert results.metrics["test_accuracy_p10"].notna().all()
+
+
 def test_real_traces_lose_jobs_and_slow_rounds(simulate, shared_data):
     paths = {"download": "belgium-4g", "upload": "norway-hsdpa", "availability": "flash/charging_intervals.json"}
     changes = {f"fleet.{key}.path": shared_data / path for key, path in paths.items()}

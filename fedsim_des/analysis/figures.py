@@ -132,6 +132,8 @@ class Plots:
             axes.hlines(y, own["p10"], own["p90"], color=colour, linewidth=1)
             axes.hlines(y, own["p25"], own["p75"], color=colour, linewidth=4)
             (lines[method],) = axes.plot(own["median"], y, "o", color=colour, markersize=5, mec="white", mew=0.6)
+        for line in range(1, len(names) if by else 0):
+            axes.axhline(line - 0.5, color="#cfd4da", linewidth=0.7)
         axes.set_xlabel(label(f"{readable(str(metric))} of a client", 55))
         marks = {"quartiles": 4, "10th to 90th percentile": 1} if by != "client" else {}
         legend = {name: Line2D([], [], color="#777", linewidth=width) for name, width in marks.items()}

@@ -54,7 +54,7 @@ def last_scores(folder: Folder, metric: str) -> pd.DataFrame:
 
 @remembered
 def spread(folder: Folder, metric: str | None = None, by: By = None) -> pd.DataFrame:
-    """A metric over the clients at the end of a run: `mean`, `p10`, `p25`, `median`, `p75` and `p90`.
+    """A metric over the clients at the end of a run: their `count`, `mean`, `p10`, `p25`, `median`, `p75` and `p90`.
 
     Each is the median over seeds. There is a row for each method or, with `by`, for each `group` of the fleet, each
     quarter of the clients by `speed`, or each `client`. By default the metric is the test score behind the target.
@@ -68,7 +68,7 @@ def spread(folder: Folder, metric: str | None = None, by: By = None) -> pd.DataF
     scores = rows.groupby(["run", *parts], observed=True)["score"]
     with np.errstate(invalid="ignore"):
         columns = {name: scores.quantile(share) for name, share in PERCENTILES.items()}
-    per_run = pd.DataFrame({"clients": scores.size(), "mean": scores.mean(), **columns}).reset_index()
+    per_run = pd.DataFrame({"count": scores.size(), "mean": scores.mean(), **columns}).reset_index()
     case = np.searchsorted([case.runs[0] for case in folder.cases], per_run.pop("run"), side="right") - 1
     medians = per_run.assign(case=case).groupby(["case", *parts], observed=True).median().reset_index()
     keys = folder.by_case([]).iloc[medians.pop("case")].reset_index(drop=True)

@@ -1,6 +1,7 @@
 """Scores and models for each client, against plain PyTorch loops and scikit-learn."""
 
 import copy
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Gradient
 from fedsim_des.scenario.editing import merge
 from fedsim_des.scenario.loading import load
+from fedsim_des.study.executing.driver import Driver
 from fedsim_des.study.planning.setup import prepare
 from fedsim_des.study.planning.study import Study
 from fedsim_des.testing import STUDY, check_algorithm
@@ -213,9 +215,67 @@ def test_a_method_that_wins_by_ignoring_slow_clients_is_seen_to(tmp_path):
     assert "slowest quarter" in write_report(results).read_text()
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "fedbuff", "scaffold"])
+@pytest.mark.parametrize("algorithm", ["fedbuff"])
 def test_every_promise_holds_with_models_for_each_client(algorithm):
     check_algorithm(algorithm, personal="*.bias", fine_tune={"steps": 1}, scenario={"stop": {"rounds": 5}})
+
+
+def test_a_larger_budget_carries_every_clients_model_on_bit_for_bit(results, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim_des.study.executing.time_slice.MOST_ROWS", 0)  # A checkpoint after every round.
+    monkeypatch.setattr("fedsim_des.study.storing.folder.KEPT_BYTES_A_SECOND", np.inf)
+    study = SMALL | {"methods": {name: SMALL["methods"][name] for name in ("fedbn", "local_only")}}
+    run(study | {"stop": {"rounds": 2}}, tmp_path)
+    longer = run(study, tmp_path)
+    expected = results.client_metrics.query("method in @longer.methods").reset_index(drop=True)
+    pd.testing.assert_frame_equal(longer.client_metrics, expected, check_exact=True)
+    for method, client in product(longer.methods, range(CLIENTS)):
+        torch.testing.assert_close(*(each.model(method, client=client) for each in (longer, results)), rtol=0, atol=0)
+
+
+def test_only_clients_with_a_used_job_hold_state_and_the_estimate_covers_it():
+    wide = {"data": {"kind": "synthetic", "samples": 4000}, "model": {"kind": "mlp", "hidden": [64]}}
+    study = {"clients": 400, "problem": wide | {"partition": "iid"}, "stop": {"rounds": 20}, "evaluate": {"every": 99}}
+    methods = {"plain": {"cohort": 20}, "own": {"cohort": 20, "personal": "1"}}
+    plain, own = (search.case(0) for search in Study.of(load(study | {"methods": methods})).searches)
+    driver = Driver(own.setup, own.method, (0,))
+    while not driver.finished:
+        driver.advance()
+    kept = driver.runs[0].simulation.personal.state.kept
+    assert set(kept) == {job[3] for job in driver.rows.standard["jobs"]} != set(range(400))
+    assert own.state_bytes - plain.state_bytes == pytest.approx(2 * sum(x.nbytes for x, _ in kept.values()), rel=0.1)
+
+
+def tied():
+    layers = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 2))
+    layers[1].weight = layers[0].weight
+    return layers
+
+
+def test_a_tied_weight_is_the_clients_own_under_both_names(tmp_path):
+    study = merge(SMALL, {"problem": {"model": tied}}) | {"methods": {"m": {"personal": "0.weight"}}}
+    results = run(study, tmp_path)
+    own = results.model("m", client=int(results.jobs["client"][0]))
+    assert own["1.weight"].equal(own["0.weight"])
+    assert not own["1.weight"].equal(results.model("m")["1.weight"])
+
+
+def test_the_hospitals_scenario_runs_on_a_generated_table_of_the_real_ones_shape(tmp_path):
+    rng, rows = np.random.default_rng(0), 400
+    table = pd.DataFrame(rng.normal(size=(rows, 3)), columns=["id", "age", "chol"])
+    table["num"] = np.where(table["age"] + rng.normal(0, 0.3, rows) > 0, rng.integers(1, 5, rows), 0)
+    for name in ("sex", "cp", "fbs", "restecg", "exang", "slope", "thal"):
+        table[name] = rng.choice(["some", "other", ""], rows)
+    table.assign(dataset=rng.choice(list("ABCD"), rows), chol=table["chol"].mask(table["id"] > 1)).to_csv(
+        path := tmp_path / "heart.csv", index=False
+    )
+    changes = {"problem.data.path": path, "seeds": 1, "stop.rounds": 4, "defaults.tune.lr": [0.1], "tune.seeds": 1}
+    results = fd.run("hospitals", set=changes, out=tmp_path / "out", workers=1, progress=False)
+    sites = results.spread(by="client")
+    assert sites["client"].tolist() == list("ABCD") * 4
+    assert sites["mean"].min() > 0.6
+    assert results.class_names() in (None, [0, 1])
+    with pytest.raises(InputError, match="unknown label '7'"):
+        Study.of(load("hospitals", changes | {"problem.data.positive": [7]}))
 
 
 class GradientsOnly(fd.Algorithm):

@@ -15,7 +15,7 @@ from fedsim_des.study.planning.setup import Setup
 LARGEST_GROUP = 10
 LARGEST_DEVICE_GROUP = 100
 LARGE_FLEET = 10_000
-ENTRY_BYTES = 600
+ENTRY_BYTES = 300
 """What Python adds to one client's personal tensors."""
 GROUP_BYTES, DEVICE_GROUP_BYTES = 2**29, 2**33
 """The most that the runs of a group of several may hold between them."""
@@ -64,7 +64,8 @@ class Case:
         rounds = setting.stop.rounds
         unreached = max(0, 1 - replies / clients) ** rounds if rounds and isinstance(replies, int) and replies else 0
         saved = clients * layout.bytes if seams.fine_tune else 0
-        return round(clients * (1 - unreached) * size) + saved * (saved <= MOST_FINE_TUNED_BYTES)
+        # Saving them takes two copies more than a checkpoint's: stacked, and then encoded.
+        return 2 * round(clients * (1 - unreached) * size) + 2 * saved * (saved <= MOST_FINE_TUNED_BYTES)
 
     @property
     def _with_method(self) -> int:
