@@ -167,11 +167,11 @@ class Simulation:
         if seconds := self.setting.server.aggregation_time * bool(used) + pipeline.server_seconds:
             self.exchange.sleep(self._world.now + ticks(seconds))
         buffers = self.model.buffers if self.mechanism else self.next_buffers(used)
-        if self.personal:
-            if not self.personal.state.descended and used and not np.array_equal(x, self.model.x):
-                self.personal.check_trained()
-            self.personal.close_round()
+        if self.personal and not self.personal.state.descended and used and not np.array_equal(x, self.model.x):
+            self.personal.check_trained()
         state.model = Model(x, self.sums.close_round(buffers, state.buffer_mixing) if self.sums else buffers)
+        if self.personal:
+            self.personal.close_round()
         self.exchange.close_round()
         state.streams.clear()
         state.buffer_mixing, state.next_buffers, pipeline.server_seconds = 1.0, None, 0.0

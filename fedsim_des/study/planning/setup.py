@@ -253,8 +253,8 @@ def _reported(scenario: Scenario) -> tuple[str, ...]:
 
 def _with_percentiles(scenario: Scenario, known: tuple[str, ...], instance: Instance) -> tuple[str, ...]:
     """Adds the percentiles over clients that the scenario names, and for tuning a test one's on the validation rows."""
-    target = scenario.target and scenario.target.metric
-    twin = target and target.replace("test_", "validation_", 1)
+    target = scenario.target.metric if scenario.target else ""
+    twin = target.replace("test_", "validation_", 1)
     own = scenario.problem.own_metrics if scenario.problem else {}
     names = []
     for name in dict.fromkeys((*known, *(scenario.evaluate.metrics or ()), target, twin, scenario.tune.criterion)):
