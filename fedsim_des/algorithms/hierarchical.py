@@ -13,6 +13,7 @@ from fedsim_des.federation.channels import Channel
 from fedsim_des.federation.combiners import Combiner
 from fedsim_des.federation.edge import Edge
 from fedsim_des.federation.federation import Federation
+from fedsim_des.federation.hierarchy import Hierarchy
 from fedsim_des.federation.pipeline import Seams
 from fedsim_des.federation.setting import Setting
 
@@ -60,10 +61,11 @@ class Hierarchical(Proximal, Rounds, kind="hierarchical"):
                     x = self.edge_optimizer.apply(x, edge.aggregate(replies, weights), moments, fed.round)
                 await edge.close_round(x)
 
-        reports = await fed.edges.ask(at_edge, self.server_deadline)
+        edges = fed.part(Hierarchy)
+        reports = await edges.ask(at_edge, self.server_deadline)
         if not reports:
             return state
-        update = fed.edges.aggregate(reports)
+        update = edges.aggregate(reports)
         return replace(state, x=self.server_optimizer.apply(state.x, update, state.moments, fed.round))
 
     def seams(self) -> Seams:

@@ -1,9 +1,8 @@
 """What an algorithm or a sampler can see and do: select, send, receive, combine."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,8 +17,7 @@ from fedsim_des.federation.records import SEALED, Ids, Model, Reply, Selection, 
 from fedsim_des.federation.secure_round import Contact, SecureRound
 from fedsim_des.federation.simulation import Simulation
 
-if TYPE_CHECKING:
-    from fedsim_des.federation.hierarchy import Hierarchy
+Part = TypeVar("Part")
 
 
 class Federation:
@@ -39,19 +37,13 @@ class Federation:
         self.combines_by_sum = isinstance(simulation.seams.combiner, Sum)
         """If so, a combination can be kept up to date by adding the changes of its terms."""
         self.oracle = Oracle(simulation)
+        self._parts: dict[Any, Any] = {}
         self._simulation, self._exchange, self._roster = simulation, simulation.exchange, simulation.exchange.roster
 
     @property
     def model(self) -> Model:
         """The model after the last round."""
         return self._simulation.model
-
-    @cached_property
-    def edges(self) -> "Hierarchy":
-        """The edge servers, for a method whose seams have a `backhaul`."""
-        from fedsim_des.federation.hierarchy import Hierarchy  # Each of them is a Federation in turn.
-
-        return Hierarchy(self._simulation)
 
     @property
     def now(self) -> float:
@@ -72,6 +64,12 @@ class Federation:
     def news_waiting(self) -> bool:
         """Whether a job that ended at this very instant is still to be received. Decisions come after those."""
         return self._exchange.news_waiting
+
+    def part(self, kind: Callable[[Simulation], Part]) -> Part:
+        """The run's one instance of a further part of the server, such as its edges. It is made on first use."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self._simulation)
+        return self._parts[kind]
 
     def rng(self, purpose: str) -> np.random.Generator:
         """This round's generator for a purpose. Every method on this seed gets the same one."""
