@@ -21,7 +21,7 @@ from fedsim_des.problems.sources.categories import categories, with_categories
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Columns = Annotated[
     tuple[Column, ...],
-    BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v, json_schema_input_type=str | list[str]),
+    BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v, json_schema_input_type=str | list[str | int]),
 ]
 
 
