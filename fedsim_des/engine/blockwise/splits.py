@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from itertools import pairwise
+from weakref import proxy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -117,7 +118,7 @@ class Mean:
         self, reader: SplitReader, factors: NDArray, masses: NDArray | None = None, equal: bool = False
     ) -> None:
         self.own, self.length, self.factors, self.masses = reader.own, reader.length, factors, masses
-        self.reader = reader
+        self.reader = proxy(reader)  # It holds this, and a cycle would keep a finished seed's data in memory.
         self.counted = self.own if factors.all() else self.own[factors != 0]
         self.divisor = masses.sum(dtype=np.float64) if equal and masses is not None else None
 
