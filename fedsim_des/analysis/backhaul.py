@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 
 from fedsim_des.analysis.activity import TIMES, phase_edges
 from fedsim_des.analysis.folder import Folder
@@ -15,7 +12,6 @@ from fedsim_des.core.tables import BACKHAUL
 
 PARTS = ("from server", "edge rounds", "to server")
 OUTCOMES = ("used", "empty", "late")
-_COLOURS = {"from server": "#a6dcc9", "to server": "#e3b3cd"}
 
 
 def visits(folder: Folder, run: int) -> Iterator[pd.DataFrame]:
@@ -37,19 +33,3 @@ def mean_visits(folder: Folder) -> pd.DataFrame:
 
     totals = folder.sums(BACKHAUL, [*TIMES, "cell", "outcome"], amounts).groupby(case_numbers(folder)).sum()
     return folder.by_case(totals.div(totals.pop("rows"), axis=0)).dropna(subset="used")
-
-
-def mark_transfers(axes: Axes, folder: Folder, run: int, jobs: pd.DataFrame, y: np.ndarray, until: float) -> dict:
-    """Draw the transfers that begin by `until` across their cells' rows. `y` is each job's row. Gives the legend."""
-    spans, legend = pd.Series(y).groupby(jobs["cell"].to_numpy(float)).agg(["min", "max"]), {}
-    for rows in visits(folder, run):
-        rows = rows.join(spans, on="cell", how="inner")
-        marks, low, high = phase_edges(rows), rows["min"] - 0.4, rows["max"] + 0.4
-        for part, colour in _COLOURS.items():
-            begin, end = marks[PARTS.index(part)], marks[PARTS.index(part) + 1]
-            if (shown := ((begin <= until) & (end > begin)).to_numpy()).any():
-                corners = np.array([[begin, low], [end, low], [end, high], [begin, high]], float).transpose(2, 0, 1)
-                legend[f"edge {part}"] = axes.add_collection(
-                    PolyCollection(list(corners[shown]), fc=colour, zorder=0.5)
-                )
-    return legend

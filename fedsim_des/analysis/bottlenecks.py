@@ -1,4 +1,4 @@
-"""Cells and bottlenecks in the timeline of a run."""
+"""Cells, bottlenecks and edge servers in the timeline of a run."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from matplotlib.collections import PolyCollection
 from matplotlib.patches import Patch
 
 from fedsim_des.analysis.activity import BOTTLENECKS, PHASES, phase_edges
+from fedsim_des.analysis.backhaul import PARTS, visits
+from fedsim_des.analysis.folder import Folder
 
+_COLOURS = {"from server": "#a6dcc9", "to server": "#e3b3cd"}
 _HATCHES = {"cell": "/////", "backhaul": "xxxxx", "server": "....."}
 
 
@@ -32,4 +35,20 @@ def mark_cells(axes: Axes, jobs: pd.DataFrame, y: np.ndarray) -> dict[str, Any]:
                 corners = np.array([[begin, y - 0.4], [end, y - 0.4], [end, y + 0.4], [begin, y + 0.4]], float)
                 axes.add_collection(PolyCollection(list(corners.transpose(2, 0, 1)[held]), **look))
                 legend[f"held by {link}"] = Patch(**look)
+    return legend
+
+
+def mark_transfers(axes: Axes, folder: Folder, run: int, jobs: pd.DataFrame, y: np.ndarray, until: float) -> dict:
+    """Draw the transfers that begin by `until` across their cells' rows. `y` is each job's row. Gives the legend."""
+    spans, legend = pd.Series(y).groupby(jobs["cell"].to_numpy(float)).agg(["min", "max"]), {}
+    for rows in visits(folder, run):
+        rows = rows.join(spans, on="cell", how="inner")
+        marks, low, high = phase_edges(rows), rows["min"] - 0.4, rows["max"] + 0.4
+        for part, colour in _COLOURS.items():
+            begin, end = marks[PARTS.index(part)], marks[PARTS.index(part) + 1]
+            if (shown := ((begin <= until) & (end > begin)).to_numpy()).any():
+                corners = np.array([[begin, low], [end, low], [end, high], [begin, high]], float).transpose(2, 0, 1)
+                legend[f"edge {part}"] = axes.add_collection(
+                    PolyCollection(list(corners[shown]), fc=colour, zorder=0.5)
+                )
     return legend

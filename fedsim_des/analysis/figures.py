@@ -10,8 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 
 from fedsim_des.analysis.activity import IN_CELLS, PHASES, TIMES, Activity, phase_edges
-from fedsim_des.analysis.backhaul import mark_transfers
-from fedsim_des.analysis.bottlenecks import mark_cells
+from fedsim_des.analysis.bottlenecks import mark_cells, mark_transfers
 from fedsim_des.analysis.comparison import loses_target
 from fedsim_des.analysis.curves import baseline_levels, curves
 from fedsim_des.analysis.drawing import Canvas, Drawn, label, log_if_wide
