@@ -24,7 +24,7 @@ class SealedSums:
         self, seams: Seams, setting: Setting, always_online: bool, rng: Callable[[str], np.random.Generator]
     ) -> None:
         self.seams, self.rng, self.timing_only = seams, rng, setting.timing_only
-        self.mechanism = seams.privacy and Mechanism(seams.privacy, setting, always_online)
+        self.mechanism = Mechanism(seams.privacy, setting, always_online) if seams.privacy else None
         self.unmasked: dict[int, int] = {}
         """For each secure sum of the open round that has yet to be read, by its contact: the replies in it."""
         self._buffer_change: Vector | None = None
