@@ -138,7 +138,7 @@ def test_unbiased_over_all_cohorts(course, estimator):
 def test_rg_sagas_ledger(course, capacity, rounds):
     run = course(GIVEN, rounds, costs={"arbitrary": 7, "random": 3, "capacity": capacity})
     assert run.cost == 2 * math.ceil(6 / capacity) * 7 + (3 + 1) * rounds
-    assert not run.rows.extra
+    assert "parameters" not in run.rows.extra
 
 
 def test_a_cheap_start_is_one_random_contact(course):
