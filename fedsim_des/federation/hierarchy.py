@@ -115,6 +115,8 @@ class Hierarchy:
                 exchange.end_visit(visit)
                 for job in edge.used:
                     job.outcome = "late"
+                    if personal := self._server.personal:
+                        personal.undo(job.client)
 
 
 def _cells(fleet: Fleet) -> Iterator[tuple[range, int | None]]:

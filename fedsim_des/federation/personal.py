@@ -103,6 +103,10 @@ class Personal:
             left = [index for index in left if results[index] is None]
         return results
 
+    def undo(self, client: int) -> None:
+        """Drop what the client has trained in the open round."""
+        self.state.open.pop(client, None)
+
     def close_round(self) -> None:
         state = self.state
         state.replaced = {client: state.kept.get(client, self._first) for client in state.open}

@@ -185,6 +185,19 @@ def test_buffers_go_through_both_tiers_and_personal_tensors_through_neither(simu
     torch.testing.assert_close(edges, flat)
 
 
+def test_the_clients_of_a_late_edge_keep_nothing_personal(simulate):
+    data = {"kind": "synthetic", "samples": 60, "features": 4, "classes": 3}
+    methods = {"edges": method(personal="*bias", server_deadline="3s")}
+    fleet = [cell(["1s"], {}), cell(["2s"], {})]
+    results = simulate(
+        {"clients": 2, "problem": {"data": data}, "fleet": fleet, "methods": methods, "stop": {"rounds": 2}}
+    )
+    assert set(results.jobs.query("client == 1")["outcome"]) == {"late"}
+    new, used, late = (results.model("edges", client=client) for client in (None, 0, 1))
+    torch.testing.assert_close(late, new, rtol=0, atol=0)
+    assert any((used[name] != new[name]).any() for name in new)
+
+
 def test_a_cell_of_attackers_is_outvoted_at_the_server(course):
     honest = {"count": 4, "cell": {"clients": 2}}
     fleet = [honest, {"count": 2, "cell": {}, "attack": {"kind": "sign_flip", "scale": 20}}]
