@@ -11,7 +11,7 @@ import psutil
 from benchmarks.harness import ROOT
 from benchmarks.testbed.setting import MEASUREMENTS, read
 
-NAMED = ("fit", "held-out", "cells", "calibration", "prototype")
+NAMED = ("fit", "held-out", "cells", "cells-held-out", "calibration", "prototype")
 
 
 def set_name(text: str) -> str:

@@ -13,9 +13,11 @@ from fedsim_des.engine.draws import job_positions
 from fedsim_des.engine.task import Task as Job
 from fedsim_des.scenario import loading
 
-RANDOM = {"fit": (1, 90), "held-out": (2, 60)}
-"""Each named set's seed and size."""
-CELLS, NARROWEST = (3, 16), ("cell", "backhaul", "server", "any")
+RANDOM = {"fit": {1: 90, 2: 60, 3: 60}, "held-out": {4: 60}}
+"""Each named set's seeds, and how many settings each gives."""
+CELLS = {"cells": 3, "cells-held-out": 5}
+"""The seed of each set with cells."""
+CELL_SETTINGS, NARROWEST = 16, ("cell", "backhaul", "server", "any")
 LONGEST_RUN, LONGEST_CELL_RUN = 55, 14
 MUCH_TRAFFIC = 150_000_000
 """A run that would move more bytes has fewer rounds."""
@@ -82,10 +84,10 @@ def _short(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def cell_set() -> list[Setting]:
+def cell_set(seed: int) -> list[Setting]:
     """In turn the cell, the backhaul, the server or any of them is the narrowest, under each congestion control."""
-    rng, settings = np.random.default_rng(CELLS[0]), []
-    while (index := len(settings)) < CELLS[1]:
+    rng, settings = np.random.default_rng(seed), []
+    while (index := len(settings)) < CELL_SETTINGS:
         setting = _in_cells(NARROWEST[index % 4], index, rng)
         if (rounds := min(5, int(LONGEST_CELL_RUN / setting.round_time()))) >= 3:
             settings.append(replace(setting, rounds=rounds))
@@ -191,13 +193,20 @@ def prototype_runs(mnist: Path, seed: int) -> list[tuple[Setting, Task]]:
     return made
 
 
+def settings_of(name: str, count: int = 0) -> list[Setting]:
+    """Those of a named set, or `count` from a seed."""
+    if name == "calibration":
+        return calibration_set()
+    if name in CELLS:
+        return cell_set(CELLS[name])
+    return [setting for part in RANDOM.get(name, {}).items() or [(int(name), count)] for setting in random_set(*part)]
+
+
 def missing(name: str, done: set[str], count: int, data: Path) -> list[tuple[Setting, Task]]:
     """The runs of a set, given by its name or its seed, that are not yet done."""
     if name == "prototype":
         seeds = [seed for seed in range(PROTOTYPE_SEEDS) if {f"{sampler}-{seed}" for sampler in SAMPLERS} - done]
         runs = [run for seed in seeds for run in prototype_runs(data / "mnist", seed)]
     else:
-        fixed = {"calibration": calibration_set, "cells": cell_set}.get(name)
-        settings = fixed() if fixed else random_set(*RANDOM.get(name) or (int(name), count))
-        runs = [(setting, blobs(setting.clients)) for setting in settings]
+        runs = [(setting, blobs(setting.clients)) for setting in settings_of(name, count)]
     return [(setting, task) for setting, task in runs if setting.name not in done]

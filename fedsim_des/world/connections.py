@@ -69,11 +69,13 @@ class TcpFlight(Flight):
         self.windowed = rates
         # Most jobs have nothing to add here, and every job comes here.
         short = job.size_down < SHORT_TRANSFER or job.size_up < SHORT_TRANSFER
-        if short or rtt > LONG_TRIP or sender.loss or sender.handshakes:
-            for stage, size in ((DOWNLOAD, job.size_down), (UPLOAD, job.size_up)):
+        if short or rtt > LONG_TRIP or sender.loss or sender.handshakes or sender.bbr:
+            for stage, size, window in ((DOWNLOAD, job.size_down, before[0]), (UPLOAD, job.size_up, before[2])):
                 if rate := rates[stage]:
                     rate = self._path_rate(stage, job.start)[0] if curves[stage] or links[stage] else rate
                     work[stage - 1] += sender.wait(size, rate, rtt) * NS
+                    if sender.bbr:
+                        work[stage - 1] += sender.repair(window, size, rate, rtt) * NS
         if sender.loss or sender.bbr:
             efficiency = sender.efficiency(rtt)
             for stage in (DOWNLOAD, UPLOAD):
@@ -89,7 +91,7 @@ class TcpFlight(Flight):
         down_window, down_used, up_window, up_used, _, _ = self._before
         asked = job.start + round(request)
         if rate := self.windowed[DOWNLOAD]:
-            window = sender.restart(down_window, (asked - down_used) / NS, rtt)
+            window = sender.restart(down_window, (asked - down_used) / NS, rtt, job.size_down, job.number)
             seconds, self._down_window = sender.transfer(window, job.size_down, rate, rtt)
             down = seconds * NS
         loaded = asked + round(down)
@@ -97,15 +99,17 @@ class TcpFlight(Flight):
         computed = ready + round(compute)
         sending = computed + round(reply)
         if rate := self.windowed[UPLOAD]:
-            window = sender.restart(up_window, (sending - up_used) / NS, rtt)
+            window = sender.restart(up_window, (sending - up_used) / NS, rtt, job.size_up, job.number)
             seconds, self._up_window = sender.transfer(window, job.size_up, rate, rtt)
             up = seconds * NS
         self.marks += asked, loaded, ready, computed, sending, sending + round(up)
 
     def _window(self, stage: int, start: int) -> float:
         """The window of a transfer that begins at `start`."""
-        window, used = self._before[:2] if stage == DOWNLOAD else self._before[2:4]
-        return self._sender.restart(window, (start - used) / NS, self._rtt)
+        job, before = self.job, self._before
+        if stage == DOWNLOAD:
+            return self._sender.restart(before[0], (start - before[1]) / NS, self._rtt, job.size_down, job.number)
+        return self._sender.restart(before[2], (start - before[3]) / NS, self._rtt, job.size_up, job.number)
 
     def _leave(self, stage: int, window: float) -> None:
         if stage == DOWNLOAD:
@@ -184,12 +188,15 @@ class TcpFlight(Flight):
             end = self._direct(stage, now)
             return (0, left * NS / BYTE / (end - now or 1), 0) if end else None
         sender, size, window = self._sender, self._size(stage), self._window(stage, now)
-        if not share or min(window * _SOON, sender.largest(size, self._rtt)) < share * (self._rtt + QUEUE):
+        rtt = self._rtt
+        largest, full = sender.largest(size, rtt) if sender.loss else sender.buffer, share * (rtt + QUEUE)
+        if not share or window * _SOON < full or largest < full:
             return None
-        seconds, window = sender.transfer(window, size, share, self._rtt)
+        seconds, window = sender.transfer(window, size, share, rtt)
         self._leave(stage, window)
         self._lag = round((seconds - size / share) * NS)
-        return 0, sender.largest(size, self._rtt) / self._rtt, 0
+        cap = inf if sender.bbr else sender.squeezed(size, share, rtt)
+        return 0, cap if cap * rtt < largest else largest / rtt, 0
 
     def _next_burst(self, stage: int, left: int, rate: float, share: float, now: int) -> tuple[float, float, int]:
         sender, size, rest = self._sender, self._size(stage), left / BYTE
@@ -209,8 +216,10 @@ class TcpFlight(Flight):
         if not self.left:
             self._burst = self._queue = None
             now, self._lag = now + self._lag, 0
-            if link.share < rate:
-                now += round(NS * sender.timeout(self._size(stage), link.share, self._rtt))
+            if (share := link.share) < rate and (capacity := link.capacity) > share:
+                # Among few flows, its own later packets mostly get through and reveal a loss.
+                timeout = sender.timeout(self._size(stage), share, self._rtt, capacity / share)
+                now += round(NS * timeout * (1 - share / capacity))
             self.marks.append(min(now, NEVER))
             self.plan()
         elif not left:
@@ -222,7 +231,7 @@ class TcpFlight(Flight):
                 due += round(queue * NS)
                 self.waits_until = min(due, NEVER) if due > now else 0
                 # Bursts that leave together delay each other, though none outlasts the others.
-                met = max(queue, window / 4 * (1 / link.share - 1 / rate)) if link.share < rate else queue
+                met = max(queue, window / 2 * (1 / link.share - 1 / rate)) if link.share < rate else queue
                 last = self._before[0 if stage == DOWNLOAD else 2]
                 if threshold := sender.early_exit(window / 2, met, self._rtt, last):
                     self._burst, self._queue = (threshold, cap, due), queue

@@ -29,7 +29,7 @@ class Followed(Curve):
         path = value * rate * rtt
         filled = time + round(math.log2(path / window) * rtt * NS) if window < path < math.inf else time
         base, probing, memory = ceiling, 0, round(sender.memory(rtt) * NS)
-        forgets = filled + memory
+        forgets = filled + round(sender.memory(rtt, starting=ceiling == math.inf) * NS)
         while True:
             if value * rate > ceiling:
                 until = min(until, time + math.ceil(_STEP_TRIPS * rtt * NS))

@@ -27,6 +27,10 @@ AVOIDANCE_GROWTH, AVOIDANCE_TRIPS = 1.05, 7
 """After that CUBIC's window grows by this factor each round trip. So many round trips are taken as one step."""
 LEAST_TIMEOUT = 0.2
 """The retransmission timeout is a round trip and this."""
+MARGIN_DECAY = 0.75
+"""On a young connection it is three round trips, if that is more. So much of the excess outlasts each one in use."""
+SYN_TIMEOUT = 1
+"""A handshake that loses either of its two packets starts again after this."""
 QUEUE = 0.1
 """The delay in a bottleneck's full queue."""
 SMALL_WINDOW = 64 * SEGMENT
@@ -35,6 +39,8 @@ SHORT_TRANSFER = 3 * SMALL_WINDOW
 """A lone sender has repaired the overshoot of its slow start once it has sent three such paths."""
 LONG_TRIP = 2 * QUEUE
 """Slow start sends at twice the link's rate, so on a longer round trip it overflows the queue before the path fills."""
+OVERFLOW_COST = 0.1
+"""The share of the rate which that costs until CUBIC has regained its window."""
 CUBIC_C, CUBIC_BETA = 0.4, 0.7
 """A loss cuts the window to this share, and it grows back as C times the cube of the seconds, in segments."""
 RENO = 1.05
@@ -43,8 +49,15 @@ FIRST_LOSS = 0.3
 """The share of the mean gap between losses after which one connection in four has had its first."""
 SAWTOOTH = (1 + CUBIC_BETA) / 2
 """The mean window between two losses, as a share of the largest."""
+SQUEEZED = CUBIC_BETA**2
+"""What two losses leave of a flow's part of a crowded path and queue. The flows that end last have about that."""
 PROBE_GAIN, PROBE_TRIPS, BBR_MEMORY = 1.25, 8, 10
 """BBR tries this much more once in so many round trips, and remembers its best rate for so many."""
+STARTUP_TRIPS = 3
+"""Its startup ends after so many without a gain."""
+OVERFLOWS = 0.8, 2.5
+"""A last burst of BBR's overflows the queue from the first of these multiples of path and queue. By the second, the
+losses are repaired while it is still sending."""
 PROBE_RTT, PROBE_RTT_EVERY = 0.2, 10
 """BBR falls silent for a round trip and this long, this often, to measure the path."""
 STARTUP_GAIN = 2 / math.log(2)
@@ -88,6 +101,8 @@ class Tcp(Transport, kind="tcp"):
 
 _remembered = lru_cache(4096)
 """A client's jobs, and like clients', mostly ask the same again."""
+_FORGOTTEN = 64
+"""No window outlasts so many idle round trips of a long path."""
 _CUBIC = math.inf, 2, 1.5
 # BBR's window is twice the rate that it measures, and a short transfer is measured over its pacing and a round trip.
 _BBR = STARTUP_GAIN / 2, 2 * (1 - 1 / STARTUP_GAIN), 2
@@ -138,6 +153,8 @@ class Sender:
         path, full = rate * rtt, rate * (rtt + QUEUE)
         largest = self.largest(size, rtt)
         wait = rtt * (self.handshakes + 1 - (1 - self.loss) ** (min(size, path, largest) / SEGMENT))
+        if self.handshakes:
+            wait += 2 * self.loss * SYN_TIMEOUT
         if self.loss and not self.bbr and size * self.loss > SEGMENT:
             # The window swings about its mean, and the path cuts off the peaks, so the lesser limit is not reached.
             less, more = sorted((path, largest))
@@ -147,19 +164,31 @@ class Sender:
         if rtt > LONG_TRIP and size > 2 * path and not self.bbr and path < largest:
             # The cut leaves a window below the path. Just past `LONG_TRIP`, HyStart often comes first.
             chance = min(1, 4 * (rtt / LONG_TRIP - 1))
-            wait += chance * (1 - SAWTOOTH) * min((size - 2 * path) / rate, _regrowth(path))
+            wait += chance * OVERFLOW_COST * min((size - 2 * path) / rate, _regrowth(path))
         return wait
 
-    def timeout(self, size: float, rate: float, rtt: float) -> float:
-        """The mean wait for a timer, after a transfer's last packets were lost from a full queue.
+    def repair(self, window: float, size: float, rate: float, rtt: float) -> float:
+        """The time in which BBR, which paces above its link's rate, repairs what its last burst loses from the queue.
+
+        The fewer packets follow the first loss, the later it is seen.
+        """
+        least, most = OVERFLOWS
+        paths = min(size, (size + window) / 2) / rate / (rtt + QUEUE) if self.bbr and rate else 0
+        return (most - paths) * rtt if least < paths < most else 0.0
+
+    def timeout(self, size: float, rate: float, rtt: float, flows: float = 1) -> float:
+        """The mean wait for a timer, after a transfer's last packets were lost from a queue that `flows` fill.
 
         The queue drains meanwhile, so only the rest of the timeout is lost.
         """
-        chance, excess = 1 - rate * (rtt + QUEUE) / SMALL_WINDOW, size / rate - QUEUE - rtt / 2
-        return chance * min(excess, rtt + LEAST_TIMEOUT - QUEUE) if chance > 0 and excess > 0 else 0.0
+        chance, excess = 1 - rate * (rtt + QUEUE) / SMALL_WINDOW, (size / rate - QUEUE) * flows
+        rest = rtt + LEAST_TIMEOUT - QUEUE
+        return chance * (excess if excess < rest else rest) if chance > 0 and excess > 0 else 0.0
 
-    def memory(self, rtt: float) -> float:
-        """The time in which the sender gives up a rate that its link no longer has."""
+    def memory(self, rtt: float, starting: bool = False) -> float:
+        """The time in which the sender gives up a rate that its link no longer has, or its first search for more."""
+        if starting:
+            return STARTUP_TRIPS * (rtt + QUEUE) if self.bbr else 0.0
         return (BBR_MEMORY if self.bbr else 2) * (rtt + QUEUE)
 
     def settled(self, rate: float, rtt: float) -> float:
@@ -174,7 +203,14 @@ class Sender:
         window = ceiling * rtt
         regrowth = _regrowth(window)
         cubic = CUBIC_C * ((seconds - regrowth / 2) ** 3 + (regrowth / 2) ** 3)
-        return ceiling + max(cubic, 3 * (1 - CUBIC_BETA) / (1 + CUBIC_BETA) * seconds / rtt) * SEGMENT / rtt
+        reno = 3 * (1 - CUBIC_BETA) / (1 + CUBIC_BETA) * seconds / rtt
+        return ceiling + (cubic if cubic > reno else reno) * SEGMENT / rtt
+
+    def squeezed(self, size: float, share: float, rtt: float) -> float:
+        """The most that CUBIC takes when others leave a link, on which it began a transfer with `share`."""
+        # It is a mean over the transfer, whose window grows only in the part that follows the others.
+        ceiling = self.probed(SQUEEZED * share * (rtt + QUEUE) / rtt, size / share / 4, rtt)
+        return ceiling if ceiling > share else share
 
     def efficiency(self, rtt: float) -> float:
         """The share of a link's rate that is left after retransmissions and ProbeRTT."""
@@ -193,10 +229,15 @@ class Sender:
         losses = (self.earlier + 0.5) * size / SEGMENT * self.loss
         return min(self.buffer, SEGMENT * (mean + max(0, FIRST_LOSS / self.loss - mean) * CUBIC_BETA**losses))
 
-    def restart(self, window: float, idle: float, rtt: float) -> float:
-        """The window after an idle spell: CUBIC halves it for each timeout that has passed."""
+    def restart(self, window: float, idle: float, rtt: float, size: float, earlier: int) -> float:
+        """The window after `earlier` transfers of `size` and an idle spell: CUBIC halves it for each timeout."""
         if idle > 0 and not self.bbr:
-            window *= 0.5 ** (idle // (rtt + LEAST_TIMEOUT))
+            timeout = rtt + LEAST_TIMEOUT
+            if timeout < 3 * rtt and idle < _FORGOTTEN * rtt:
+                trips = earlier * math.log2(1 + size / INITIAL_WINDOW) if size > INITIAL_WINDOW else earlier
+                timeout += (3 * rtt - timeout) * MARGIN_DECAY ** (trips - 1)
+            if idle >= timeout:
+                window = window * 0.5 ** (idle // timeout) // SEGMENT * SEGMENT
         return window if window > INITIAL_WINDOW else INITIAL_WINDOW
 
     def grown(self, window: float, size: float, path: float) -> float:
@@ -246,10 +287,11 @@ class Sender:
         if window == largest:
             return Burst((math.ceil(left / window) - 1) * window, window / trip, 0, window, path)
         if queue is not None:
-            growth = AVOIDANCE_GROWTH**AVOIDANCE_TRIPS
-            mean = min(window * math.sqrt(growth), largest)
+            mean = min(window * AVOIDANCE_GROWTH ** (AVOIDANCE_TRIPS / 2), largest)
             windows = min(AVOIDANCE_TRIPS * mean, left - window)
-            return Burst(math.ceil(windows), mean / (trip + queue), 0, window * growth, path)
+            after = window * AVOIDANCE_GROWTH ** (windows / mean)
+            # The queue that it last met may last or drain.
+            return Burst(math.ceil(windows), mean / (trip + queue / 2), 0, after, path)
         return Burst(window, paced, trip, 2 * window, path)
 
     @_remembered
@@ -278,9 +320,9 @@ class Sender:
         if not rate:
             return math.inf if size else 0.0
         sender = replace(self, earlier=math.inf) if self.loss and self.kept and size else self
-        wait, rate = sender.wait(size, rate, rtt), rate * self.efficiency(rtt)
+        wait, whole, rate = sender.wait(size, rate, rtt), rate, rate * self.efficiency(rtt)
         if not rtt:
             return size / rate
         settled = self.grown(max(size, INITIAL_WINDOW), size, rate * rtt + SEGMENT)
         window = settled if self.kept and self.bbr else INITIAL_WINDOW
-        return wait + sender.transfer(window, size, rate, rtt)[0]
+        return wait + self.repair(window, size, whole, rtt) + sender.transfer(window, size, rate, rtt)[0]

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks.testbed import compare, sets
 from benchmarks.testbed.scenarios import scenario, total_time
 from benchmarks.testbed.setting import MEASUREMENTS, Measured, Setting, read
+from fedsim_des.core.units import NS
+from tests.world.worlds import run_all, world_of
 
 # 1 MB takes 1 s down and 2 s up for the first client, and 0.5 s each way for the second.
 PAIR = Setting("pair", [8, 16], [4, 16], [100, 50], [0.5, 0], [0.25, 0.45], [10**6], [2], rounds=2)
@@ -17,6 +20,14 @@ def stored(name):
         pytest.skip(f"{name} has not been measured")
     assert not any(run.disturbed for run in runs)
     return runs
+
+
+def rounds_time(setting):
+    """What `total_time` gives for synchronous rounds, without the cost of a results folder."""
+    given, (size,) = scenario(setting), setting.payload
+    world = world_of(given["fleet"], setting.clients, **given["server"])
+    rounds = [run_all(world, down=size, up=size) for _ in range(setting.rounds)]
+    return max(job.end for job in rounds[-1]) / NS
 
 
 @pytest.mark.parametrize(
@@ -46,19 +57,17 @@ def test_a_run_is_disturbed_by_lateness_alone_and_survives_its_table():
         assert replace(run, lateness=punctual | late).disturbed
 
 
-@pytest.mark.parametrize("name", sets.RANDOM)
-def test_round_times_are_those_of_real_tcp(name):
+@pytest.mark.parametrize(
+    ("name", "median", "worst"),
+    [("fit", 1.5, 21.5), ("held-out", 5, 15), ("cells", 4, 10), ("cells-held-out", 10, 10)],
+)
+def test_round_times_are_those_of_real_tcp(name, median, worst):
     runs = stored(name)
-    assert len(runs) == sets.RANDOM[name][1]
-    wrong = compare.errors(compare.round_times(runs, ("tcp",)))["tcp"].abs()
-    assert wrong.median() <= 5
-    assert wrong.max() <= 15
-
-
-def test_a_fleet_with_cells_takes_its_real_time():
-    runs = stored("cells")
-    assert sorted(run.setting.name for run in runs) == sorted(setting.name for setting in sets.cell_set())
-    assert compare.errors(compare.round_times(runs, ("tcp",)))["tcp"].abs().max() <= 10
+    assert {run.setting.name: run.setting for run in runs} == {each.name: each for each in sets.settings_of(name)}
+    assert rounds_time(runs[0].setting) == pytest.approx(total_time(scenario(runs[0].setting)))
+    wrong = 100 * np.abs([rounds_time(run.setting) / run.ends[-1] - 1 for run in runs])
+    assert np.median(wrong) <= median
+    assert wrong.max() <= worst
 
 
 def test_a_calibrated_fleet_predicts_other_runs_and_ranks_the_methods():

@@ -7,6 +7,7 @@ import pytest
 
 from fedsim_des.core.units import NS, ticks
 from fedsim_des.world.fleet import Server
+from fedsim_des.world.job import Job
 from fedsim_des.world.world import World
 from tests.world.worlds import MB, durations, keep_busy, run_all, run_one, run_until, send, steps, world_of
 
@@ -51,6 +52,23 @@ def test_cubic_halves_its_window_for_each_timeout_that_it_idles(pause, expected)
     world.advance(world.now + ticks(pause))
     assert download(world, 70) == expected
     assert durations(run_all(world, down=0, up=70 * SEGMENT)) == pytest.approx(0.1 + 0.242)
+
+
+@pytest.mark.parametrize(("earlier", "expected"), [(1, 20), (30, 401 + 10)])
+def test_a_young_connection_has_a_longer_timeout(earlier, expected):
+    world = world_of(PATH | {"latency": "200ms"})
+    for _ in range(earlier):
+        download(world, 10)  # This leaves a window of 20.
+    # It idles for 0.9 s. The timeout falls from three round trips, 1.2 s, to one and 200 ms.
+    world.advance(world.now + ticks(0.5))
+    assert download(world, 20).expected - 150 == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("segments", "repair"), [(150, 0), (180, 250 - 180 / 2), (404, 250 - 300 / 2), (1000, 0)])
+def test_bbr_repairs_a_last_burst_that_overflows_the_queue(segments, repair):
+    world = world_of(PATH | tcp(congestion="bbr"))
+    download(world, 1000)  # This leaves a window of two paths, 196 segments. Path and queue hold 200.
+    assert download(world, segments).expected == pytest.approx(1.03 * segments + repair, abs=0.1)
 
 
 def test_bbr_keeps_its_window_unless_the_connection_breaks():
@@ -119,7 +137,18 @@ def test_flows_that_share_the_servers_link_fill_it_sooner():
     world = world_of({"latency": "50ms"}, 4, egress="1448kB/s")
     # Four bursts of 10 and of 20 fit in a round trip; those of 40 do not. Path and queue hold 50 segments of each.
     jobs = run_all(world, down=1000 * SEGMENT, up=0)
-    assert durations(jobs) == pytest.approx(0.1 + 0.208 + 4 * 0.970 + (1 - 50 / 64) * 0.2)
+    assert durations(jobs) == pytest.approx(0.1 + 0.208 + 4 * 0.970 + (1 - 50 / 64) * 0.2 * 3 / 4)
+
+
+@pytest.mark.parametrize(("congestion", "least", "most"), [("cubic", 1, 3), ("bbr", 15, 17)])
+def test_cubic_takes_up_slowly_what_others_leave(congestion, least, most):
+    world = world_of({"latency": "50ms"} | tcp(congestion=congestion), 16, egress="1448kB/s")
+    jobs = [Job(client, client, 0, 0, (100 if client else 400) * SEGMENT, 0, None) for client in range(16)]
+    world.start(jobs)
+    run_until(world, 1.66)  # The other 15 have left by then.
+    moved = world.totals()[0]
+    run_until(world, 1.76)
+    assert least <= (world.totals()[0] - moved) / 0.1 / (1448e3 / 16) * 1.001 <= most
 
 
 def test_a_transfer_that_waits_for_a_timeout_has_moved_its_bytes():
@@ -129,7 +158,7 @@ def test_a_transfer_that_waits_for_a_timeout_has_moved_its_bytes():
     assert world.totals()[0] == pytest.approx(40 * SEGMENT)
     run_until(world)
     # Path and queue hold 3 segments of each, and the timeout outlasts the queue by 120 ms.
-    assert durations(jobs) == pytest.approx(0.02 + 0.4 + (1 - 3 / 64) * 0.12)
+    assert durations(jobs) == pytest.approx(0.02 + 0.4 + (1 - 3 / 64) * 0.12 * 3 / 4)
 
 
 @pytest.mark.parametrize("server", [{}, {"egress": "1GB/s"}])
