@@ -20,7 +20,7 @@ Wanted = Mapping[str, Any] | None
 """A target as a scenario writes it, such as `{"train_loss": 0.8, "sustain": 3}`. None is the scenario's own."""
 
 
-class _Course(NamedTuple):
+class _Evaluations(NamedTuple):
     """A run's rows of `metrics`, with their rounds and their values of the target's metric."""
 
     rows: np.ndarray
@@ -122,17 +122,17 @@ def _parse(folder: Folder, wanted: Mapping[str, Any]) -> Target:
     return target.model_copy(update={"above": above})
 
 
-def _courses(folder: Folder, targets: list[Target | None]) -> dict[int, _Course]:
+def _courses(folder: Folder, targets: list[Target | None]) -> dict[int, _Evaluations]:
     """The course of each run that has a target and was evaluated."""
     metrics, courses = folder.metrics, {}
     columns = {name: metrics[name].to_numpy(float) for name in ("round", *folder.metric_names)}
     for run, rows in metrics.groupby(folder.runs_of(metrics)).indices.items():
         if run >= 0 and (target := targets[run]) and target.metric in columns:
-            courses[run] = _Course(rows, columns["round"][rows].astype(int), columns[target.metric][rows], target)
+            courses[run] = _Evaluations(rows, columns["round"][rows].astype(int), columns[target.metric][rows], target)
     return courses
 
 
-def _bracket(folder: Folder, courses: dict[int, _Course]) -> list[pd.DataFrame]:
+def _bracket(folder: Folder, courses: dict[int, _Evaluations]) -> list[pd.DataFrame]:
     """Each run's amounts where the target was first seen, at the latest and at the earliest; NaN for never."""
     positions, skipped = np.full((3, len(folder.runs)), -1), np.zeros(len(folder.runs), bool)
     for run, course in courses.items():
@@ -146,7 +146,7 @@ def _bracket(folder: Folder, courses: dict[int, _Course]) -> list[pd.DataFrame]:
     return [seen, latest, earliest]
 
 
-def _open_streaks(folder: Folder, courses: dict[int, _Course]) -> pd.DataFrame:
+def _open_streaks(folder: Folder, courses: dict[int, _Evaluations]) -> pd.DataFrame:
     """For each run whose last model meets the target, the least that it had spent when that streak began."""
     rows = np.full(len(folder.runs), -1)
     for run, course in courses.items():

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, field_validator
 from fedsim_des.calibration.compute import ComputeFit, fit_compute
 from fedsim_des.calibration.fitting import filled, line, varies
 from fedsim_des.calibration.log import Log
-from fedsim_des.calibration.network import SHARED, SIZES, Network, Transfers, fit_network, unhindered
+from fedsim_des.calibration.network import SHARED, SIZES, NetworkFit, Transfers, fit_network, unhindered
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.options import Options
 from fedsim_des.core.units import Duration, Positive, Rate, Size
@@ -55,7 +55,7 @@ class Deployment:
     names: list[str]
     known: Known
     transfers: Transfers
-    network: Network
+    network: NetworkFit
     latency_known: bool
     """Whether it was given, or the transfers show it."""
     compute: ComputeFit
@@ -112,7 +112,7 @@ def _each(values: tuple[float, ...] | None, key: str, clients: int) -> np.ndarra
     return np.full(clients, np.nan if values is None else values, float)
 
 
-def _part_totals(jobs: pd.DataFrame, transfers: Transfers, network: Network) -> tuple[Network, pd.Series]:
+def _part_totals(jobs: pd.DataFrame, transfers: Transfers, network: NetworkFit) -> tuple[NetworkFit, pd.Series]:
     """Where the log does not time compute, it is what the transfers leave. Their rates show only if sizes vary."""
     hidden, used = ~transfers.measured, jobs["outcome"] == "used"
     rest = (jobs["total_s"] - jobs[["download_s", "upload_s"]].sum(axis=1)).where(used)
@@ -136,8 +136,8 @@ def _part_totals(jobs: pd.DataFrame, transfers: Transfers, network: Network) -> 
 
 
 def _slowest(
-    late: np.ndarray, transfers: Transfers, network: Network, compute: ComputeFit
-) -> tuple[Network, ComputeFit]:
+    late: np.ndarray, transfers: Transfers, network: NetworkFit, compute: ComputeFit
+) -> tuple[NetworkFit, ComputeFit]:
     """A client that was always cut off is no typical one: it takes the slowest figure for the phases that it missed."""
     pace, each = network.pace.copy(), compute.each.copy()
     for row, count in zip(pace, transfers.by_client(transfers.known), strict=True):

@@ -23,7 +23,7 @@ _TICK = 1e-3
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkFit:
     pace: np.ndarray
     """For each direction and client, the seconds for a byte; or for a transfer, where the log has no sizes."""
     latency: np.ndarray
@@ -61,7 +61,7 @@ class Transfers:
         """Sums over each client's jobs, in each direction."""
         return np.array([np.bincount(self.client, np.nan_to_num(row), self._clients) for row in values])
 
-    def times(self, network: Network) -> np.ndarray:
+    def times(self, network: NetworkFit) -> np.ndarray:
         """The seconds of each job's download and upload."""
         group = {"compute": "1us/step", "latency": network.latency, "transport": network.transport}
         for link, paces, sized in zip(LINKS, network.pace, self.sized, strict=True):
@@ -71,17 +71,17 @@ class Transfers:
     def as_logged(self, values: np.ndarray) -> np.ndarray:
         return np.tile(values.sum(axis=0), (2, 1)) if self.summed else values
 
-    def misses(self, network: Network) -> np.ndarray:
+    def misses(self, network: NetworkFit) -> np.ndarray:
         """The logarithm of logged over simulated time; NaN where there is none."""
         return self._misses(self.as_logged(self.times(network)))
 
     def _misses(self, times: np.ndarray) -> np.ndarray:
         return np.log((self.seen + _TICK) / (times + _TICK))
 
-    def errors(self, network: Network) -> np.ndarray:
+    def errors(self, network: NetworkFit) -> np.ndarray:
         return self.by_client(self.misses(network) ** 2)
 
-    def solve(self, network: Network, replays: int = 8) -> tuple[Network, np.ndarray]:
+    def solve(self, network: NetworkFit, replays: int = 8) -> tuple[NetworkFit, np.ndarray]:
         """With the rates that give each client its mean logged times; and the squared errors, like `pace`."""
         wanted, size = (self.by_client(self.typical * values) for values in (self.seen, self.as_logged(self.sizes)))
         has, size = size > 0, np.maximum(size, 1e-9)
@@ -110,11 +110,11 @@ class Transfers:
         times += self.as_logged(self.sizes) * np.maximum(short / size, -network.pace / 2)[:, self.client]
         return network, self.by_client(self._misses(np.maximum(times, 0)) ** 2)
 
-    def most_latency(self, network: Network) -> np.ndarray:
+    def most_latency(self, network: NetworkFit) -> np.ndarray:
         """For each client, the latency that would take up its transfers' times at any rate."""
         wanted, latency = self.by_client(self.typical * self.seen), np.full(self._clients, 0.01)
         for _ in range(2):
-            endless = Network(np.full_like(network.pace, FASTEST), latency, network.transport)
+            endless = NetworkFit(np.full_like(network.pace, FASTEST), latency, network.transport)
             taken = self.by_client(self.typical * self.as_logged(self.times(endless)))
             ratios = np.where(taken > 0, wanted / np.maximum(taken, 1e-12), np.inf).min(axis=0)
             latency = np.maximum(filled(latency * np.where(np.isinf(ratios), np.nan, ratios)), 1e-6)
@@ -137,13 +137,13 @@ class Transfers:
 
 def fit_network(
     transfers: Transfers, latency: np.ndarray, transports: list[Any], shared: dict[str, float]
-) -> tuple[Network, bool]:
+) -> tuple[NetworkFit, bool]:
     """The simplest network that explains the transfers, and whether they show its latency.
 
     What is known beforehand stays: `shared`, and `latency` where it is not NaN. The first of `transports` is the
     likeliest.
     """
-    network = Network(np.zeros((2, len(latency))), filled(latency), transports[0], shared)
+    network = NetworkFit(np.zeros((2, len(latency))), filled(latency), transports[0], shared)
     if not (transfers.measured & transfers.sized).any():
         return transfers.solve(network)[0], False
     open_links = [
@@ -172,8 +172,8 @@ def _better(error: float, simpler: float, count: int, added: int) -> bool:
 
 
 def _with_latency(
-    transfers: Transfers, network: Network, given: np.ndarray, transports: list[Any]
-) -> tuple[Network, bool]:
+    transfers: Transfers, network: NetworkFit, given: np.ndarray, transports: list[Any]
+) -> tuple[NetworkFit, bool]:
     count, unknown = int(transfers.known.sum()) // (1 + transfers.summed), np.isnan(given)
     best, least = transfers.solve(replace(network, latency=filled(given), transport=transports[0]))
     shown = False
@@ -189,7 +189,7 @@ def _with_latency(
     return best, shown
 
 
-def _search_latency(transfers: Transfers, network: Network, given: np.ndarray) -> list[tuple[np.ndarray, int]]:
+def _search_latency(transfers: Transfers, network: NetworkFit, given: np.ndarray) -> list[tuple[np.ndarray, int]]:
     """The best latency for all clients and the best for each, with the number of unknowns that they add."""
     unknown, most = np.isnan(given), transfers.most_latency(network)
 
@@ -207,13 +207,13 @@ def _search_latency(transfers: Transfers, network: Network, given: np.ndarray) -
     return [(np.where(unknown, common, given), 1), (np.where(unknown, own, given), int(told.sum()))]
 
 
-def _with_shared(transfers: Transfers, network: Network, directions: list[int]) -> Network:
+def _with_shared(transfers: Transfers, network: NetworkFit, directions: list[int]) -> NetworkFit:
     """A shared link shows as transfers that take longer when more of them overlap."""
     network, least = transfers.solve(network)
     counts = transfers.known.sum(axis=1)
     peaks = {d: peak for d in directions if _better(0, least[d].sum(), counts[d], 1) and (peak := transfers.peak(d))}
 
-    def solved(logarithms: dict[int, float], *replays: int) -> tuple[Network, np.ndarray]:
+    def solved(logarithms: dict[int, float], *replays: int) -> tuple[NetworkFit, np.ndarray]:
         shared = {SHARED[d]: peaks[d] * float(np.exp(logarithm**2)) for d, logarithm in logarithms.items()}
         return transfers.solve(replace(network, shared=network.shared | shared), *replays)
 
@@ -228,7 +228,7 @@ def _with_shared(transfers: Transfers, network: Network, directions: list[int]) 
     return solved({d: place for d, place, error in kept if _better(error, least[d].sum(), counts[d], 1)})[0]
 
 
-def unhindered(transfers: Transfers, network: Network, errors: np.ndarray) -> Network:
+def unhindered(transfers: Transfers, network: NetworkFit, errors: np.ndarray) -> NetworkFit:
     """A client that only the server's link ever held back has a rate between its share and that link's whole.
 
     It is given their geometric mean, which is out by the least factor at worst.

@@ -21,7 +21,7 @@ from fedsim_des.federation.federation import Federation
 from fedsim_des.federation.records import Reply, RunEnded, Selection
 from fedsim_des.flower.messages import delivered
 from fedsim_des.flower.nodes import FIRST_NODE, RUN_ID, Done, Nodes
-from fedsim_des.flower.rounds import Rounds
+from fedsim_des.flower.rounds import RoundEnds
 
 POLL = 0.1
 """The most seconds that a turn of a loop takes, if it polls and never sleeps."""
@@ -30,7 +30,7 @@ MOST_IDLE_WAITS = 200_000
 
 
 @dataclass(eq=False)
-class Sent:
+class PendingMessage:
     """A message whose reply the server has not taken."""
 
     id: str
@@ -40,16 +40,16 @@ class Sent:
 
 
 class SimulatedGrid(Grid):
-    def __init__(self, fed: Federation, nodes: Nodes, rounds: Rounds) -> None:
+    def __init__(self, fed: Federation, nodes: Nodes, rounds: RoundEnds) -> None:
         self.fed, self.nodes, self.rounds = fed, nodes, rounds
         self.used: list[Reply] = []
         """The jobs of the open round whose replies came in time."""
         self._run, self._thread, self._numbers = Run.create_empty(RUN_ID), threading.get_ident(), count()
-        self._awaited: dict[str, Sent] = {}
+        self._awaited: dict[str, PendingMessage] = {}
         self._expiries: list[tuple[float, str]] = []
-        self._queues: dict[int, deque[Sent]] = {}
+        self._queues: dict[int, deque[PendingMessage]] = {}
         """A node does one job at a time, and its other messages wait here."""
-        self._running: dict[int, tuple[Sent, Done]] = {}
+        self._running: dict[int, tuple[PendingMessage, Done]] = {}
         self._replies: dict[str, tuple[int, Message]] = {}
         self._pulled_in_vain: set[frozenset[str]] = set()
         self._looks = self._idle_waits = 0
@@ -149,9 +149,9 @@ class SimulatedGrid(Grid):
                 "overlap its messages with `push_messages` and `pull_messages`"
             )
 
-    def _posted(self, message: Message) -> Sent:
+    def _posted(self, message: Message) -> PendingMessage:
         id = vars(message.metadata)["_message_id"] = f"{next(self._numbers):064x}"
-        return Sent(id, delivered(message))
+        return PendingMessage(id, delivered(message))
 
     def before(self, time: float) -> bool:
         return time == math.inf or self.fed.now < ticks(time) / NS
@@ -212,11 +212,11 @@ class SimulatedGrid(Grid):
                 job.result = Result()
                 self.used.append(job)
 
-    def _fail(self, sent: Sent, code: int, cause: str) -> None:
+    def _fail(self, sent: PendingMessage, code: int, cause: str) -> None:
         if sent.awaited:
             self._answer(sent, Message(Error(code, cause), reply_to=sent.message))
 
-    def _answer(self, sent: Sent, reply: Message) -> None:
+    def _answer(self, sent: PendingMessage, reply: Message) -> None:
         number, sent.awaited = next(self._numbers), False
         vars(reply.metadata).update(_message_id=f"{number:064x}", _created_at=self.fed.now)
         self._replies[sent.id] = number, reply

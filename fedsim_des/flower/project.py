@@ -71,7 +71,7 @@ class Project:
         return config
 
 
-class Modules:
+class AppModules:
     """One run's copy of an app's modules, so that no global outlives a run and two apps may share a name."""
 
     def __init__(self, project: Project) -> None:

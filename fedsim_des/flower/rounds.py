@@ -13,7 +13,7 @@ from fedsim_des.flower.metrics import Metrics
 Arrays = dict[str, Array]
 
 
-class Rounds:
+class RoundEnds:
     """`close` is called once at the end of the app's start, and then at the end of each round."""
 
     def __init__(self, close: Callable[[dict[str, float]], None]) -> None:

@@ -22,8 +22,8 @@ from fedsim_des.flower import joblog, strategies
 from fedsim_des.flower.clock import Clock
 from fedsim_des.flower.grid import SimulatedGrid
 from fedsim_des.flower.nodes import RUN_ID, Nodes
-from fedsim_des.flower.project import Config, Modules, Project
-from fedsim_des.flower.rounds import Rounds
+from fedsim_des.flower.project import AppModules, Config, Project
+from fedsim_des.flower.rounds import RoundEnds
 
 # The caller may have imported Flower before this package could set its environment.
 telemetry.FLWR_TELEMETRY_ENABLED = "0"
@@ -33,8 +33,8 @@ PATIENCE = 20
 
 class Runtime:
     def __init__(self, project: Project, config: Config, fed: Federation) -> None:
-        self.config, self.fed, self.modules = config, fed, Modules(project)
-        self.nodes, self.rounds = Nodes(config, fed), Rounds(self._pause)
+        self.config, self.fed, self.modules = config, fed, AppModules(project)
+        self.nodes, self.rounds = Nodes(config, fed), RoundEnds(self._pause)
         self.grid = SimulatedGrid(fed, self.nodes, self.rounds)
         self.clock = Clock(self.grid, self.modules.holds)
         self._replacements = [

@@ -52,7 +52,7 @@ class Inverse(_Decaying, kind="inverse"):
         return self.initial / (1 + self.decay * round) ** self.power
 
 
-class Exponential(_Decaying, kind="exponential"):
+class ExponentialDecay(_Decaying, kind="exponential"):
     """`initial * factor ** (r // every)`."""
 
     factor: float = Field(gt=0, le=1)
