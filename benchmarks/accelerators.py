@@ -34,8 +34,6 @@ CASES = [
     Case("grouped_convolutions", "cnn", steps=5),
     Case("mapped", "embedding", own_model=True),
     Case("mapped", "embedding", own_model=True, steps=20, seeds=5),
-    Case("channels_last", "batchnorm", own_model=True),
-    Case("channels_last", "lenet", off=("small_convolutions", "grouped_convolutions"), steps=10),
     Case("shortcuts", "dropout", own_model=True),
     Case("shortcuts", "lstm", own_model=True),
 ]

@@ -127,7 +127,7 @@ MODULES = {
     "centred": (Centred, {}, "shortcuts"),
     "branching": (Branching, {}, "shortcuts"),
     "dropout": (DropsInTraining, {}, "shortcuts"),
-    "batchnorm": (chain((nn.Conv2d, 2, 2, 9), (nn.BatchNorm2d, 2), FLAT, (nn.Linear, 20, 3)), IMAGES, "channels_last"),
+    "batchnorm": (chain((nn.Conv2d, 2, 2, 9), (nn.BatchNorm2d, 2), FLAT, (nn.Linear, 20, 3)), IMAGES, "shortcuts"),
     "tied lstm": (Recurrent, {"task": "sequence"}, "shortcuts"),
     "transformer": (transformer, {"task": "tokens"}, "shortcuts"),
 }

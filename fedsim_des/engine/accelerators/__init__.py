@@ -9,7 +9,6 @@ ACCELERATORS = {
     "small_convolutions": "fused.small_convolutions:SmallConvolutions",
     "grouped_convolutions": "fused.grouped_convolutions:GroupedConvolutions",
     "mapped": "mapped:Mapped",
-    "channels_last": "channels_last:ChannelsLast",
     "shortcuts": "shortcuts:Shortcuts",
 }
 """Where each one's class is, in the order in which they are offered a job. Only those that are reached are imported."""
