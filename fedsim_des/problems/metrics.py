@@ -88,28 +88,47 @@ def auroc(found: Predictions, groups: Ints, count: int) -> NDArray:
     total, defined = np.zeros(count), np.zeros(count)
     for column, own in enumerate(labels.T):
         real = (own >= 0) & (groups >= 0)
-        own, members, scores = own[real], groups[real], ranked[real, column]
-        classes = {0: 1} if scores.shape[1] == 1 else {label: label for label in np.unique(own).tolist()}
+        rows = np.s_[:] if real.all() else real
+        own, members, scores = own[rows], groups[rows], ranked[rows, column]
+        ranks, sizes = _ranks(scores.T), np.bincount(members, minlength=count)
+        starts, leading = np.cumsum(sizes) - sizes, members << 33
+        classes = {0: 1} if scores.shape[1] == 1 else {label: label for label in np.flatnonzero(np.bincount(own))}
         for place, label in classes.items():
-            area = _area(own == label, scores[:, place], members, count)
-            total += np.nan_to_num(area)
-            defined += ~np.isnan(area)
-        defined[members[np.isnan(scores).any(1)]] = np.nan
+            keys = np.left_shift(ranks[place], 1, dtype=np.int64)
+            keys |= leading
+            keys |= own == label
+            mixed, areas = _areas(keys, starts, sizes)
+            total[mixed] += areas
+            defined[mixed] += 1
+        defined[members[np.flatnonzero(np.isnan(scores)) // scores.shape[1]]] = np.nan
     return _ratio(total, defined)
 
 
-def _area(positive: NDArray, scores: NDArray, groups: Ints, count: int) -> NDArray:
-    """The share of a group's pairs of a positive and a negative row that are in order. A tie counts half."""
-    if scores.dtype == np.float32:  # Its bits order it, which saves a sort.
-        bits = (scores + 0).view(np.int32).astype(np.int64)
-        ranks = np.where(bits < 0, ~bits, bits + 2**31)
-    else:
-        ranks = np.unique(scores, return_inverse=True)[1]
-    keys = groups << 32 | ranks
-    above, below = np.sort(keys[positive]), np.sort(keys[~positive])
-    positives, negatives = (np.bincount(own >> 32, minlength=count) for own in (above, below))
-    passed = np.bincount(above >> 32, below.searchsorted(above) + below.searchsorted(above, "right"), count) / 2
-    return _ratio(passed - positives * (np.cumsum(negatives) - negatives), positives * negatives)
+def _ranks(scores: NDArray) -> NDArray[np.uint32]:
+    """Whole numbers in the order of the scores."""
+    if scores.dtype != np.float32:
+        return np.array([np.unique(own, return_inverse=True)[1] for own in scores], np.uint32)
+    bits = np.add(scores, 0, order="C").view(np.int32)  # They order it, which saves a sort. Adding 0 unsigns a zero.
+    bits ^= bits >> 31 | -(2**31)
+    return bits.view(np.uint32)
+
+
+def _areas(keys: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, NDArray]:
+    """The groups with both positive and negative rows, and the share of such pairs that are in order; a tie is half.
+
+    A row's key is its group, 32 bits of rank, and 1 if it is positive. Sorted, a group's keys begin at its `starts`.
+    """
+    keys.sort()
+    places = (keys.astype(np.uint8) & 1).view(bool).nonzero()[0]
+    above, passed = keys[places], places.astype(np.float64)
+    tied = (keys[places - 1] | 1 == above).nonzero()[0]
+    passed[tied] -= (keys.searchsorted(above[tied]) - keys.searchsorted(above[tied] - 1)) / 2
+    owners = above >> 33
+    positives = np.bincount(owners, minlength=len(sizes))
+    mixed = ((positives > 0) & (positives < sizes)).nonzero()[0]
+    positives, passed = positives[mixed], np.bincount(owners, passed, len(sizes))[mixed]
+    passed = passed - positives * (starts[mixed] + (positives - 1) / 2)  # Their places if they came first.
+    return mixed, passed / (positives * (sizes[mixed] - positives))
 
 
 def f1(found: Predictions, groups: Ints, count: int) -> NDArray:
