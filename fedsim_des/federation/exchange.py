@@ -105,7 +105,7 @@ class Exchange:
         state, now, (work, down, up, buffers, extra, protocol, route) = self.state, self.world.now, order
         self.check_may_send()
         works = [work(client) for client in clients] if callable(work) else [work] * len(clients)
-        rows = self.samples[clients].tolist()
+        rows = list(map(self.samples.item, clients))
         passes = [each.passes(held) for each, held in zip(works, rows, strict=True)]
         if self._rows_unknown:
             self._check_sizes_known(clients, works, rows)
@@ -113,7 +113,7 @@ class Exchange:
         contact = state.ledger.open(
             self._tariff, self.setting.stop.cost, strategy, state.round + 1, now, [steps for steps, _ in passes]
         )
-        replies, last, alike = [], None, not self.pipeline.has_channels
+        jobs, replies, last, alike = [], [], None, not self.pipeline.has_channels
         for id, client, each, (steps, samples) in zip(count(first), clients, works, passes):
             if not (alike and each is last):
                 size_down, size_up, seconds, download = self.pipeline.traffic(
@@ -124,9 +124,10 @@ class Exchange:
                     seconds += extra.seconds
                 last, forward = each, each.forward if type(each) is Declared else type(each) is Loss
             job = Job(id, client, steps, samples, size_down, size_up, finish_by, forward, seconds, protocol, route)
+            jobs.append(job)
             replies.append(Reply(client, each, job, contact, buffers, download))
         state.flight.update(enumerate(replies, first))
-        self.world.start([reply.job for reply in replies])
+        self.world.start(jobs)
         return replies
 
     def check_may_send(self) -> None:

@@ -123,15 +123,13 @@ class Federation:
         if self._simulation.seams.secure:
             raise InputError("`secure_aggregation` needs a cohort that is waited for: use `fed.ask` or `fed.gather`")
         clients, capacity = selection.distinct(), self.setting.capacity
-        if not self._roster.is_available(selection.clients).all():
+        if not self._roster.all_available(clients):
             raise ValueError("a job was sent to a client that is busy, offline or empty: choose from fed.available()")
         self._roster.awaited[selection.clients] = True
-        order = Order(work, down, up, self.model.buffers)
-        return [
-            reply
-            for first in range(0, len(clients), capacity)
-            for reply in self._exchange.send(clients[first : first + capacity], selection.strategy, order)
-        ]
+        order, replies = Order(work, down, up, self.model.buffers), []
+        for first in range(0, len(clients), capacity):
+            replies += self._exchange.send(clients[first : first + capacity], selection.strategy, order)
+        return replies
 
     def receive(self, or_online: bool = False, until: float | None = None) -> Reply | None:
         """Wait for the next job to end; see its `arrived`.

@@ -29,6 +29,12 @@ class Roster:
         present = self._present[clients] if known else self.holds_data[clients] & world.online(clients)
         return present & ~(world.busy[clients] | self.awaited[clients])
 
+    def all_available(self, clients: list[int]) -> bool:
+        if self.always_online and len(clients) == 1:  # Asynchronous methods ask so for each job.
+            (client,) = clients
+            return self.holds_data.item(client) and not (self.world.busy.item(client) or self.awaited.item(client))
+        return bool(self.is_available(np.array(clients, np.int64)).all())
+
     def available(self) -> Ids:
         return np.flatnonzero(self.is_available())
 
@@ -43,7 +49,10 @@ class Roster:
         members = self.members
         tries = 2 * count + 8
         while tries < len(members):
-            candidates = members[rng.integers(len(members), size=tries)]
+            places = rng.integers(len(members), size=tries)
+            if count == 1 and self.always_online and self.all_available(first := [members.item(places.item(0))]):
+                return np.array(first)
+            candidates = members[places]
             found = candidates[self.is_available(candidates)].tolist()
             if not replacement:
                 found = list(dict.fromkeys(found))

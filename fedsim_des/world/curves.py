@@ -113,7 +113,19 @@ class StepCurve(Curve):
         return max(until, laps * (self.period or 0) + min(time, self._edges[index + 1]))
 
 
-ONE = StepCurve(np.zeros(1, np.int64), np.ones(1))
+class _One(Curve):
+    """A step curve that stays at 1, without its searches."""
+
+    mean = peak = 1.0
+
+    def segment(self, time: int) -> tuple[float, int]:
+        return 1.0, NEVER if time < NEVER else time + 1
+
+    def work(self, start: int, end: int) -> float:
+        return float(end) - start
+
+
+ONE = _One()
 
 
 @dataclass(slots=True)

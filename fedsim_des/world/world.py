@@ -105,17 +105,18 @@ class World:
                 joining, self._joining = self._joining, {}
                 for stage, flights in joining.items():
                     self._network.join(flights, stage, now)
+            moving = False
             for link in self._links:
                 link.divide()
-                if link.due < then and link.due < NEVER:  # Its timer may be new.
-                    then = link.due
+                if (due := link.due) < NEVER:  # Its timer may be new.
+                    moving, then = True, due if due < then else then
             if news := self._news:
                 self._news = []
                 if len(news) > 1:
                     news.sort(key=lambda job: (job.fate != "arrived", job.id))
                 self._retire(news)
                 return news
-            if (until is None or or_still) and not self._timed and all(link.due == NEVER for link in self._links):
+            if not (self._timed or moving) and (until is None or or_still):
                 return []
             if until is not None and then > until:
                 if until <= now:
@@ -151,9 +152,9 @@ class World:
         assert then
         flights = sorted((*then.retired, *self._flights.values()), key=lambda flight: flight.job.id)
         flights = [flight for flight in flights if flight.job.id <= then.last_job]
-        for flight in flights:
+        for flight in flights if self._links else ():
             self._keep_unsent(flight)
-        return self._sum(then.settled, (flight.usage(then.time, then.unsent[flight]) for flight in flights))
+        return self._sum(then.settled, (flight.usage(then.time, then.unsent.get(flight)) for flight in flights))
 
     def _keep_unsent(self, flight: Flight) -> None:
         """Call this before a flight's place on a shared link changes."""
@@ -271,13 +272,13 @@ class World:
             self._network.close(flight)
 
     def _retire(self, jobs: list[Job]) -> None:
-        then = self._then
+        then, busy = self._then, self._views[1]
         for job in jobs:
             flight = self._flights.pop(job.id)
             if then and job.id <= then.last_job:
                 then.retired.append(flight)
             if job.route != "backhaul":
-                self.busy[job.client] = False
+                busy[job.client] = False
             if job.cell is not None:
                 self._network.leave(job.cell)
             self._bytes += job.bytes_down + job.bytes_up
