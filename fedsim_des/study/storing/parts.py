@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,8 @@ def _types(table: str, plan: Plan) -> dict[str, str]:
 def standard_table(table: str, records: list[tuple], case: Case, plan: Plan) -> pa.Table:
     """Rows of one of the standard tables, as columns."""
     names = ["seed", *COLUMNS[table], *(case.setup.metrics if table == "metrics" else ())]
-    columns = dict(zip(names, zip(*records, strict=True), strict=True))
+    # `zip(*records)` would make an iterator for each row, which sets off the garbage collector.
+    columns = dict(zip(names, (list(map(itemgetter(at), records)) for at in range(len(records[0]))), strict=True))
     if not case.setup.setting.sized:
         columns = {name: values for name, values in columns.items() if not name.startswith("bytes")}
     return pa.table(
