@@ -72,7 +72,8 @@ class TcpFlight(Flight):
         if short or rtt > LONG_TRIP or sender.loss or sender.handshakes or sender.bbr:
             for stage, size, window in ((DOWNLOAD, job.size_down, before[0]), (UPLOAD, job.size_up, before[2])):
                 if rate := rates[stage]:
-                    rate = self._path_rate(stage, job.start)[0] if curves[stage] or links[stage] else rate
+                    if curves[stage] or ((link := links[stage]) and (link.varies or link.capacity < rate)):
+                        rate = self._path_rate(stage, job.start)[0]
                     work[stage - 1] += sender.wait(size, rate, rtt) * NS
                     if sender.bbr:
                         work[stage - 1] += sender.repair(window, size, rate, rtt) * NS
@@ -136,14 +137,16 @@ class TcpFlight(Flight):
             curves[stage] = Followed(self._sender, curve, self.windowed[stage], self._rtt, start, window, ceiling)
 
     def _direct(self, stage: int, start: int) -> int | None:
-        if self.curves[stage]:
+        rate, until, link = self.windowed[stage], NEVER, self.links[stage]
+        if self.curves[stage] or (link and (link.varies or link.capacity < rate)):
             self._follow(stage)
-        rate, until = self._path_rate(stage, start)
-        window, size = self._window(stage, start), self._size(stage)
+            rate, until = self._path_rate(stage, start)
+        window, size = self._window(stage, start), self.job.size_down if stage == DOWNLOAD else self.job.size_up
         seconds, window = self._sender.transfer(window, size, rate or inf, self._rtt)
         self._leave(stage, window)
-        end = start + round(min(seconds * NS, NEVER))
-        return end if rate and end <= until and self._part(stage) == 1 else None
+        ticks = seconds * NS
+        end = start + round(ticks if ticks < NEVER else NEVER)
+        return end if rate and end <= until and (not self.doomed or self._part(stage) == 1) else None
 
     def _curve(self, stage: int) -> Curve | None:
         if not self.windowed[stage] or self.links[stage]:
@@ -220,7 +223,7 @@ class TcpFlight(Flight):
                 # Among few flows, its own later packets mostly get through and reveal a loss.
                 timeout = sender.timeout(self._size(stage), share, self._rtt, capacity / share)
                 now += round(NS * timeout * (1 - share / capacity))
-            self.marks.append(min(now, NEVER))
+            self.marks.append(now if now < NEVER else NEVER)
             self.plan()
         elif not left:
             (window, cap, due), queue = self._burst, min(link.queue / NS, QUEUE)

@@ -66,7 +66,7 @@ class Flight:
                     marks.append(time := end)
                     continue
             elif not (self.links[stage] or self.curves[stage] or (self.doomed and stage == self.stages - 1)):
-                marks.append(time := time + round(min(self.work[stage], NEVER)))
+                marks.append(time := time + round(ticks if (ticks := self.work[stage]) < NEVER else NEVER))
                 continue
             if self.shares(stage):
                 return

@@ -159,7 +159,7 @@ class Sender:
             # The window swings about its mean, and the path cuts off the peaks, so the lesser limit is not reached.
             less, more = sorted((path, largest))
             wait += (size - SEGMENT / self.loss) * rtt / less * ((1 + (less / more) ** 4) ** 0.25 - 1)
-        if size < 3 * full:
+        if size < 3 * full and not self.bbr:
             wait += self.timeout(size, rate, rtt) * (1 - size / (3 * full))
         if rtt > LONG_TRIP and size > 2 * path and not self.bbr and path < largest:
             # The cut leaves a window below the path. Just past `LONG_TRIP`, HyStart often comes first.
