@@ -58,7 +58,7 @@ def share_after(spare: float, sharers: int, caps: list[float], capacity: float, 
 
 
 class SharedLink:
-    """The server's ingress or egress, with one timer for all its transfers.
+    """The server's ingress or egress, with one next event for all its transfers.
 
     When a transfer ends or expires, `on_end` gets its id and what it has left.
     """
@@ -173,18 +173,14 @@ class SharedLink:
             due = self._resize
         if due <= self._time:
             due = self._time + 1
-        if due >= NEVER:
-            due = NEVER
-        elif due != self.due:
-            simpy.Timeout(self._env, due - self._time, due).callbacks.append(self._ring)
-        self.due = due
+        self.due = due if due < NEVER else NEVER
 
-    def _ring(self, timer: simpy.Event) -> None:
-        if timer.value == self.due:  # A timer that a later division replaced stays in SimPy's queue.
-            self._catch_up(self.due)
-            ended, self._ended = self._ended, []
-            for flow, left in ended:
-                self._on_end(flow, left)
+    def ring(self) -> None:
+        """Tell what has ended. Call this at the tick `due`."""
+        self._catch_up(self.due)
+        ended, self._ended = self._ended, []
+        for flow, left in ended:
+            self._on_end(flow, left)
 
     def _catch_up(self, now: int) -> None:
         """End what the old rates have finished, before anything at this instant changes them."""

@@ -96,7 +96,7 @@ class _Posting:
 
 
 class Trunk(SharedLink):
-    """The server's ingress or egress, with one timer for all transfers of its branches. It may have no limit."""
+    """The server's ingress or egress, with one next event for all transfers of its branches. It may have no limit."""
 
     def __init__(self, env: simpy.Environment, limits: Sequence[Limit], on_end: Callable[[int, int], None]) -> None:
         capacity, self._until, _ = narrowest(limits, int(env.now))

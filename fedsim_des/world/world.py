@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,25 +106,30 @@ class World:
                 joining, self._joining = self._joining, {}
                 for stage, flights in joining.items():
                     self._network.join(flights, stage, now)
-            moving = False
+            due = inf
             for link in self._links:
                 link.divide()
-                if (due := link.due) < NEVER:  # Its timer may be new.
-                    moving, then = True, due if due < then else then
+                if link.due < due and link.due < NEVER:
+                    due = link.due
             if news := self._news:
                 self._news = []
                 if len(news) > 1:
                     news.sort(key=lambda job: (job.fate != "arrived", job.id))
                 self._retire(news)
                 return news
-            if not (self._timed or moving) and (until is None or or_still):
+            if not self._timed and due == inf and (until is None or or_still):
                 return []
-            if until is not None and then > until:
-                if until <= now:
-                    return []
-                env.timeout((then := until) - now)
+            stop = until if until is not None and until < due else due
+            if stop <= now:
+                return []
+            if stop < then:  # A link gets its timer only when it is next, since most events move its end.
+                simpy.Timeout(env, (then := stop) - now)
             now = self.now = int(then)
             step()
+            if now == due:
+                for link in self._links:
+                    if link.due == now:
+                        link.ring()
 
     def online(self, clients: np.ndarray | None = None) -> np.ndarray:
         """Whether each of these clients, or each of all, is online now."""
