@@ -118,7 +118,7 @@ class Plots:
     def spread(
         self, metric: str | None = None, by: By = None, point: WhichPoint = None, *, ax: Axes | None = None
     ) -> Drawn:
-        """A metric over the clients at the end: for all, or by `group`, `speed` or `client`. See `Results.spread`."""
+        """A metric over the clients at the end: for all, or by `group`, `cell`, `speed` or `client`."""
         metric = metric or main_client_metric(self._results)
         rows = self._results.rows_at(spread(self._results, metric, by), point).replace([np.inf, -np.inf], np.nan)
         methods = list(dict.fromkeys(rows["method"]))
@@ -134,6 +134,8 @@ class Plots:
         for line in range(1, len(names) if by else 0):
             axes.axhline(line - 0.5, color="#cfd4da", linewidth=0.7)
         axes.set_xlabel(label(f"{readable(str(metric))} of a client", 55))
+        if by in ("cell", "client"):
+            axes.set_ylabel(by)
         marks = {"quartiles": 4, "10th to 90th percentile": 1} if by != "client" else {}
         legend = {name: Line2D([], [], color="#777", linewidth=width) for name, width in marks.items()}
         return canvas.done((lines if by else {}) | legend)

@@ -15,6 +15,7 @@ STRATEGIES = ("arbitrary", "random", "delegate")
 def cost_by_strategy(folder: Folder) -> pd.DataFrame:
     """A row per run: what its arbitrary, random and delegate contacts cost."""
     units = folder.sums("contacts", ["strategy", "price_factor"], _units).fillna(0)
+    units = units.mask(pd.Series(folder.is_baseline(folder.runs)), axis=0)  # A baseline's cost is missing, not zero.
     return pd.concat([folder.runs[[*folder.keys, "seed"]], units * prices_of(folder, folder.runs)], axis=1)
 
 

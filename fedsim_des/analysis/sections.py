@@ -71,10 +71,14 @@ def each_client(results: Analyses, comparison: Comparison) -> Blocks:
     scores, point = last_scores(results, metric).dropna(subset="score"), comparison.point
     if (scores := scores[scores["point"] == point]).empty:
         return
-    parts: dict[By, str] = {"client": "for each client"}
-    if scores["client"].nunique() > FEW_CLIENTS:
-        cuts: dict[By, str] = {"group": "in each group", "speed": "by the time that a job takes them"}
-        parts = {None: "over the clients"} | {by: f"of clients {cuts[by]}" for by in cuts if scores[by].nunique() > 1}
+    # A number is another client on each seed, so only a name can be followed across them.
+    followed = scores["name"].notna().all() or scores["seed"].nunique() == 1
+    few = followed and scores["client"].nunique() <= FEW_CLIENTS
+    parts: dict[By, str] = {"client": "for each client"} if few else {None: "over the clients"}
+    cuts: dict[By, str] = {"group": "in each group"}
+    if not few:
+        cuts["speed"] = "by the time that a job takes them"
+    parts |= {by: f"of clients {cuts[by]}" for by in cuts if scores[by].nunique() > 1}
     for by, words in parts.items():
         caption = f"The final {readable(metric)} {words}, each on its own rows: medians over seeds."
         yield Picture(f"clients-by-{by}" if by else "clients", caption, results.plot.spread(metric, by, point))
@@ -94,7 +98,8 @@ def time_spent(results: Analyses, comparison: Comparison) -> Blocks:
     timeline = results.plot.timeline(comparison.leader, point=comparison.point)
     yield Picture("timeline", "The first jobs of one run.", timeline)
     if "cell" in results.clients and len(links := results.rows_at(results.activity.bottlenecks(), comparison.point)):
-        caption = "The bottlenecks: the share of the time in transfers that each link held back for longest."
+        caption = "The bottlenecks: the share of the time in clients' transfers that each link held back for longest."
+        caption += " Those between edges and the server are under Edge servers." * (len(mean_visits(results)) > 0)
         yield _percentages(caption, links, ["method", "transfer"], {link: link for link in LINKS})
     run = results.runs.iloc[results.run_index(comparison.leader, point=comparison.point)]
     held = results.rows_at(results.activity.stragglers(), comparison.point)

@@ -1,6 +1,6 @@
 """How a metric is spread over the clients: over all of them, in each group of the fleet, and by their speed."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,8 @@ from fedsim_des.core.errors import InputError, unknown
 from fedsim_des.core.tables import COLUMNS
 from fedsim_des.core.target import split_percentile
 
-By = Literal["group", "speed", "client"] | None
+By = Literal["group", "cell", "speed", "client"] | None
+CUTS = get_args(get_args(By)[0])
 QUARTERS = ["fastest quarter", "second quarter", "third quarter", "slowest quarter"]
 PERCENTILES = {"p10": 0.1, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9}
 
@@ -32,7 +33,7 @@ def main_client_metric(folder: Folder) -> str | None:
 
 @remembered
 def last_scores(folder: Folder, metric: str) -> pd.DataFrame:
-    """A row for each client of each run, at its last evaluation: `score`, and the client's `group`, `speed`, `name`."""
+    """A row for each client of each run, at its last evaluation: `score`, and the client's `name` and `CUTS`."""
     if not (names := client_metric_names(folder)):
         raise InputError("this study has no scores for each client: they need training, and test rows")
     if metric not in names:
@@ -45,10 +46,14 @@ def last_scores(folder: Folder, metric: str) -> pd.DataFrame:
     )
     who = ["point", "seed", "client"]
     # One order for all methods, so that a quarter is the same clients under each. Clients that tie stay together.
-    times = rows.groupby(who)["job_time"].mean().groupby(level=["point", "seed"])
+    times = (own := rows.groupby(who)["job_time"].mean()).groupby(level=["point", "seed"])
     quarter = (4 * (times.rank() - 0.5) / times.transform("size")).fillna(3).astype(int)
+    # However many tie, the slowest are in the last quarter, and the fastest in the first.
+    least, most = times.transform("min"), times.transform("max")
+    quarter = quarter.mask((own == least) & (own < most), 0).mask((own == most) & (own > least), 3)
     speed = pd.Series(pd.Categorical.from_codes(quarter, pd.Index(QUARTERS)), quarter.index, name="speed")
-    fleet = folder.clients.assign(point=folder.points_of(folder.clients)).reindex(columns=[*who, "group", "name"])
+    fleet = folder.clients.assign(point=folder.points_of(folder.clients))
+    fleet = fleet.reindex(columns=[*who, "group", "cell", "name"]).astype({"cell": "Int64"})
     return rows.join(speed, on=who).merge(fleet, how="left", on=who)
 
 
@@ -56,11 +61,13 @@ def last_scores(folder: Folder, metric: str) -> pd.DataFrame:
 def spread(folder: Folder, metric: str | None = None, by: By = None) -> pd.DataFrame:
     """A metric over the clients at the end of a run: their `count`, `mean`, `p10`, `p25`, `median`, `p75` and `p90`.
 
-    Each is the median over seeds. There is a row for each method or, with `by`, for each `group` of the fleet, each
+    Each is the median over seeds. There is a row for each method or, with `by`, for each `group` or `cell`, each
     quarter of the clients by `speed`, or each `client`. By default the metric is the test score behind the target.
     """
-    if by not in (None, "group", "speed", "client"):
-        raise InputError(unknown("value of `by`", by, ["group", "speed", "client"]))
+    if by not in (None, *CUTS):
+        raise InputError(unknown("value of `by`", by, CUTS))
+    if by == "cell" and "cell" not in folder.clients:
+        raise InputError("this fleet has no cells")
     rows = last_scores(folder, metric or main_client_metric(folder) or "").dropna(subset="score")
     if by == "client" and rows["name"].notna().all():
         rows = rows.assign(client=rows["name"])

@@ -83,6 +83,11 @@ def _runs(table: Sheet, notes: list[str]) -> list[pd.DataFrame]:
     if table.has("seed") and len(set(seeds := table.text("seed"))) > 1:
         notes.append(f"Only seed {seeds[0]} was read, as each seed may draw other clients.")
         table = table.only(np.array(seeds) == seeds[0])
+    if table.has("cell") and any(table.text("cell")):
+        notes.append(
+            "Cells and backhauls are not fitted. Waiting for them counts as the clients' own links, "
+            "so the fit is right only for the logged cohorts."
+        )
     jobs = _jobs(table)
     keys = [np.array(table.text(column)) for column in ("method", "run") if table.has(column)]
     runs = [run for _, run in jobs.groupby(keys, sort=False)] if keys else [jobs]

@@ -15,7 +15,9 @@ import fedsim_des as fd
 from fedsim_des.algorithms.algorithm import State
 from fedsim_des.analysis.comparison import comparisons
 from fedsim_des.analysis.report import write_report
+from fedsim_des.analysis.sections import Picture, each_client
 from fedsim_des.analysis.verdict import verdict
+from fedsim_des.calibration.log import read_log
 from fedsim_des.core.errors import InputError
 from fedsim_des.core.work import Gradient
 from fedsim_des.scenario.editing import merge
@@ -213,6 +215,26 @@ def test_a_method_that_wins_by_ignoring_slow_clients_is_seen_to(tmp_path):
         assert rows[rows[by] == slow].set_index("method")["mean"].to_dict() == {"patient": 1, "hasty": 0}
     assert "hasty leaves slow clients behind" in " ".join(verdict(comparisons(results)[0]))
     assert "slowest quarter" in write_report(results).read_text()
+
+
+def test_a_few_clients_in_cells_of_which_most_are_equally_slow(tmp_path):
+    study = {
+        "clients": 6,
+        "seeds": 2,
+        "problem": {"data": SMALL["problem"]["data"], "partition": "iid"},
+        "fleet": [{"count": 2, "compute": "1s"}, {"count": 4, "compute": "9s", "cell": {"clients": 2}}],
+        "methods": {"fedavg": {}, "centralised": {}},
+        "stop": {"rounds": 1},
+    }
+    results = fd.run(study, out=tmp_path, workers=1, progress=False, report=False)
+    counts = {by: results.spread(by=by).query("method == 'fedavg'").set_index(by)["count"] for by in ("speed", "cell")}
+    assert counts["speed"].to_dict() == {"fastest quarter": 2, "slowest quarter": 4}
+    assert counts["cell"].to_dict() == {0: 2, 1: 2}
+    # Each seed deals other rows to a number, so the report does not follow one.
+    names = [block.name for block in each_client(results, comparisons(results)[0]) if isinstance(block, Picture)]
+    assert names == ["clients", "clients-by-group", "clients-by-speed"]
+    assert results.summary()["cost_arbitrary"].isna().tolist() == [False, True]
+    assert any("Cells and backhauls are not fitted" in note for note in read_log([results]).notes)
 
 
 @pytest.mark.parametrize("algorithm", ["fedbuff"])
