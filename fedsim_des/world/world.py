@@ -98,38 +98,42 @@ class World:
         With no such instant up to `until`, move the clock there. With no job that can ever end, and no `until` or
         `or_still`, leave the clock at the last event.
         """
-        env, peek, step, now = self._env, self._env.peek, self._env.step, self.now
+        env, links, now, due = self._env, self._links, self.now, inf
         while True:
-            while (then := peek()) == now:
-                step()
-            if self._joining:
-                joining, self._joining = self._joining, {}
-                for stage, flights in joining.items():
-                    self._network.join(flights, stage, now)
-            due = inf
-            for link in self._links:
-                link.divide()
-                if link.due < due and link.due < NEVER:
-                    due = link.due
+            while (then := env.peek()) == now:
+                env.step()
+            if links:
+                due = self._divide()
             if news := self._news:
                 self._news = []
                 if len(news) > 1:
                     news.sort(key=lambda job: (job.fate != "arrived", job.id))
                 self._retire(news)
                 return news
-            if not self._timed and due == inf and (until is None or or_still):
-                return []
             stop = until if until is not None and until < due else due
-            if stop <= now:
+            if stop <= now or (not self._timed and due == inf and (until is None or or_still)):
                 return []
             if stop < then:  # A link gets its timer only when it is next, since most events move its end.
                 simpy.Timeout(env, (then := stop) - now)
             now = self.now = int(then)
-            step()
+            env.step()
             if now == due:
-                for link in self._links:
+                for link in links:
                     if link.due == now:
                         link.ring()
+
+    def _divide(self) -> float:
+        """Share out the links once an instant's events are over. Gives the next tick at which one is due, if any."""
+        if self._joining:
+            joining, self._joining = self._joining, {}
+            for stage, flights in joining.items():
+                self._network.join(flights, stage, self.now)
+        due = NEVER
+        for link in self._links:
+            link.divide()
+            if link.due < due:
+                due = link.due
+        return due if due < NEVER else inf
 
     def online(self, clients: np.ndarray | None = None) -> np.ndarray:
         """Whether each of these clients, or each of all, is online now."""
