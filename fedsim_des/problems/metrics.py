@@ -126,9 +126,9 @@ def _areas(keys: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, NDArray]:
     owners = above >> 33
     positives = np.bincount(owners, minlength=len(sizes))
     mixed = ((positives > 0) & (positives < sizes)).nonzero()[0]
-    positives, passed = positives[mixed], np.bincount(owners, passed, len(sizes))[mixed]
-    passed = passed - positives * (starts[mixed] + (positives - 1) / 2)  # Their places if they came first.
-    return mixed, passed / (positives * (sizes[mixed] - positives))
+    positives, sums = positives[mixed], np.bincount(owners, passed, len(sizes))[mixed]
+    least = positives * (starts[mixed] + (positives - 1) / 2)  # The sum of their places if they came first.
+    return mixed, (sums - least) / (positives * (sizes[mixed] - positives))
 
 
 def f1(found: Predictions, groups: Ints, count: int) -> NDArray:

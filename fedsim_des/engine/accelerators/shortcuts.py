@@ -44,7 +44,7 @@ class Shortcuts(Reference):
         values *= batch.weights.item(0)
         gradients: Any = self.pull_back(outputs, errors)
         if all(each is not None and not each.is_sparse for each in gradients):
-            torch._foreach_copy_(out.parts, gradients)
+            torch._foreach_copy_(tuple(out.parts), gradients)
         else:
             write(gradients, out)
         return None
