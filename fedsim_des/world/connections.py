@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsim_des.core.units import NS
 from fedsim_des.world.curves import NEVER, ONE, Curve
-from fedsim_des.world.flight import Flight, Links
+from fedsim_des.world.flight import NO_WINDOWS, Flight, Links
 from fedsim_des.world.job import Fate, Job
 from fedsim_des.world.link import BYTE, MICROBYTE
 from fedsim_des.world.ramps import Followed, Ramp
@@ -39,14 +39,8 @@ class TcpFlight(Flight):
     """A flight that waits for its windows. `rates` has each link's bytes a second, or 0 where TCP does not apply."""
 
     _ramps: dict[int, Ramp] | None = None
-    _lag = 0
-    """The ticks that slow start costs a transfer which takes its share at once. They follow its last byte."""
     _follows = False
     """Whether a link's rate changes."""
-    _burst: tuple[float, float, int] | None = None
-    """On a shared link: the next window, the cap of the burst in hand, and the earliest start of the next."""
-    _queue: float | None = None
-    """Once a queue has ended its slow start: the delay that its last burst met there."""
 
     def __init__(
         self,
@@ -58,7 +52,13 @@ class TcpFlight(Flight):
         rates: list[float],
         connections: Connections,
     ) -> None:
-        self.job, self.work, self.links, self.curves, self.marks = job, work, links, curves, [job.start]
+        Flight.__init__(self, job, work, links, curves)
+        self._lag = 0
+        """The ticks that slow start costs a transfer which takes its share at once. They follow its last byte."""
+        self._burst: tuple[float, float, int] | None = None
+        """On a shared link: the next window, the cap of the burst in hand, and the earliest start of the next."""
+        self._queue: float | None = None
+        """Once a queue has ended its slow start: the delay that its last burst met there."""
         if sender.loss and sender.kept:
             sender = replace(sender, earlier=job.number)
         key = self._key = ~job.client if job.route == "backhaul" else job.client
@@ -84,7 +84,7 @@ class TcpFlight(Flight):
                     work[stage] /= efficiency
                     rates[stage] *= efficiency
         if not rtt:
-            self.windowed = Flight.windowed
+            self.windowed = NO_WINDOWS
 
     def _plan_steady(self) -> None:
         job, sender, rtt = self.job, self._sender, self._rtt

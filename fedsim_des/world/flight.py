@@ -14,6 +14,7 @@ from fedsim_des.world.tree import Branch
 
 Links = Sequence[SharedLink | Branch | None]
 """For each stage, the shared links that it crosses."""
+NO_WINDOWS = (0,) * STAGES
 
 
 class Flight:
@@ -23,32 +24,33 @@ class Flight:
     curve. Nothing of that reaches the job's record before its time.
     """
 
-    windowed: Sequence[float] = (0,) * STAGES
-    """The rate of each stage that waits for a transport's windows, and 0 for the others."""
-    death = NEVER
-    """When its client fails or goes offline."""
-    doomed = False
-    """Whether it dies when it has done `fraction` of the last of its `stages`."""
-    stages, fraction = STAGES, 1.0
+    fraction = 1.0
     steps: int | None = None
     """What partial work cuts it to."""
-    left: int | None = None
-    """What remained of its transfer when it was last off the shared link."""
-    held_back = waits_until = 0
-    """How much of that is not on the link yet, and the tick at which the transfer comes back to it."""
-    paused: tuple[int, float] | None = None
-    """How far ahead a long stage has been worked out, and the work left then."""
     power: Sequence[float] | None = None
     idle_power = 0.0
     """What its client would draw without it."""
     price: Sequence[float] | None = None
 
     def __init__(self, job: Job, work: list[float], links: Links, curves: Sequence[Curve | None]) -> None:
+        # What every event reads has no default in the class, which would make it slower to look up.
         self.job, self.links, self.curves = job, links, curves
         self.work = work
         """The ticks that each stage takes where its curve is 1."""
         self.marks = [job.start]
         """The start, and the end of each stage as far as that is known."""
+        self.windowed: Sequence[float] = NO_WINDOWS
+        """The rate of each stage that waits for a transport's windows, and 0 for the others."""
+        self.death = NEVER
+        """When its client fails or goes offline."""
+        self.stages, self.doomed = STAGES, False
+        """Whether it dies when it has done `fraction` of the last of its `stages`."""
+        self.left: int | None = None
+        """What remained of its transfer when it was last off the shared link."""
+        self.held_back = self.waits_until = 0
+        """How much of that is not on the link yet, and the tick at which the transfer comes back to it."""
+        self.paused: tuple[int, float] | None = None
+        """How far ahead a long stage has been worked out, and the work left then."""
 
     def plan(self, steady: bool = False) -> None:
         """Extend the marks up to a shared link or a pause. `steady` promises no curve and no such link."""

@@ -162,9 +162,9 @@ class SharedLink:
             self._change_sides(self._tiers[capped[-1]])
         while free and free[0] * self._sharers <= self._spare:
             self._change_sides(self._tiers[free[0]])
-        self._share = self._spare // self._sharers if self._sharers else 0
+        self._share, unused = divmod(self._spare, self._sharers) if self._sharers else (0, self._spare)
         self.share = self._share / RATE or math.inf
-        self._flowing = self._whole - self._spare + self._share * self._sharers
+        self._flowing = self._whole - unused
         self._changed = False
         due = self._next_end()[0]
         if self._expiries and self._expiries[0][0] < due:
@@ -226,7 +226,9 @@ class SharedLink:
         assert tier.head
         caps, heads = self._caps[tier.capped], self._heads[tier.capped]
         del caps[bisect_left(caps, tier.cap)], heads[bisect_left(heads, tier.head)]
-        tier.then, tier.head = (self._then[0], self._reading_then(tier)), None
+        if tier.then[0] != self._then[0]:
+            tier.then = self._then[0], self._reading_then(tier)
+        tier.head = None
         side = 1 if tier.capped else -1
         tier.offset += side * (tier.cap * self._time - self._meter)
         count = side * (len(tier.goals) + tier.riders)
