@@ -44,7 +44,7 @@ def draw(results: fd.Results) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("results/edges"))
+    parser.add_argument("--out", type=Path, default=Path("runs/edges"))
     results = fd.run("edges", out=parser.parse_args().out, workers=1, report=False)
     columns = ["rate", "method", "missed", "time_to_target", "cost_to_target", "tuned"]
     print(with_rate(results.summary())[columns].to_string())

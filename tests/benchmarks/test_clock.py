@@ -59,7 +59,7 @@ def test_a_run_is_disturbed_by_lateness_alone_and_survives_its_table():
 
 @pytest.mark.parametrize(
     ("name", "median", "worst"),
-    [("fit", 1.5, 21.5), ("held-out", 5, 15), ("cells", 3, 10), ("cells-held-out", 10, 10)],
+    [("fit", 1.5, 21.5), ("held-out", 5, 15), ("cells", 3, 10), ("cells-held-out", 6, 11)],
 )
 def test_round_times_are_those_of_real_tcp(name, median, worst):
     runs = stored(name)
