@@ -263,8 +263,8 @@ class Folder:
         for file in (file for receipt in self._receipts.values() for file in receipt.files):
             table, _, name = file.partition("/")
             written.setdefault(table, set()).add(name)
-        arms = [(point["values"], *method) for point in self.points for method in point["methods"].items()]
-        tuned = {f"{point_id(values, name)}.parquet" for values, name, method in arms if method.get("tuning")}
+        methods = [(point["values"], *method) for point in self.points for method in point["methods"].items()]
+        tuned = {f"{point_id(values, name)}.parquet" for values, name, method in methods if method.get("tuning")}
         return written | ({"tuning": tuned} if tuned and not self.unfinished else {})
 
     def _dataset(self, name: str) -> ds.Dataset:

@@ -62,7 +62,7 @@ class Oracle:
         simulation, model = self._simulation, self._simulation.model
         if simulation.setting.timing_only:
             return work.start
-        number = simulation.exchange.state.round
+        number = simulation.rounds
         (result,) = await Compute([Task(self._pooled, simulation.seed, 0, number, work, model.buffers)])
         assert result.x is not None
         simulation.state.model = replace(model, buffers=result.buffers)
@@ -73,7 +73,7 @@ class Oracle:
         simulation = self._simulation
         if not (simulation.personal and (instance := simulation.instance)):
             return
-        clients, number = np.flatnonzero(instance.samples).tolist(), simulation.exchange.state.round
+        clients, number = np.flatnonzero(instance.samples).tolist(), simulation.rounds
         size = max(1, MOST_VALUES // simulation.whole_setting.layout.size)
         for first in range(0, len(clients), size):
             group = clients[first : first + size]

@@ -101,6 +101,11 @@ class Simulation:
         return (self.instance, model.x, model.buffers) if models is None else (self.instance, models, None)
 
     @property
+    def rounds(self) -> int:
+        """Those that have closed, whether or not the model descends from them."""
+        return self.exchange.state.round
+
+    @property
     def samples_used(self) -> int:
         return self.exchange.state.ledger.samples_used
 
@@ -115,13 +120,13 @@ class Simulation:
     def rng(self, purpose: str) -> np.random.Generator:
         streams = self.state.streams
         if purpose not in streams:
-            streams[purpose] = stream(self.seed, "server " + purpose, self.exchange.state.round)
+            streams[purpose] = stream(self.seed, "server " + purpose, self.rounds)
         return streams[purpose]
 
     def record(self, table: str, columns: dict[str, ArrayLike]) -> None:
         if not (table.isascii() and table.isidentifier()) or table.lower() in (*COLUMNS, BACKHAUL, *_FOLDERS):
             raise ValueError(f"'{table}' cannot name a table: use letters, digits and _, and not a built-in name")
-        block = {"seed": self.seed, "round": self.exchange.state.round, "time": self._world.now / NS}
+        block = {"seed": self.seed, "round": self.rounds, "time": self._world.now / NS}
         self.rows.extra[table].append(block | {name: np.array(value) for name, value in columns.items()})
 
     async def use(self, replies: list[Reply], ahead: Iterable[Reply] = ()) -> None:
@@ -177,7 +182,7 @@ class Simulation:
         state.buffer_mixing, state.next_buffers, pipeline.server_seconds = 1.0, None, 0.0
 
     def rewind(self, model: Model, round: int) -> None:
-        self.state.model, self.state.rewound = model, self.exchange.state.round - round
+        self.state.model, self.state.rewound = model, self.rounds - round
         # What the channels still owe belongs to the models that are given up.
         self._pipeline.state = PipelineState()
 

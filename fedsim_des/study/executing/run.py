@@ -28,11 +28,12 @@ class Run:
     ) -> None:
         self.method, self.seed = method.as_run(), seed
         self.simulation = Simulation(method.setting_for(setup.setting), method.seams(), fleet, data, model, seed, rows)
-        self.fed, self.scorer = Federation(self.simulation), Scorer(setup, self.simulation, method)
-        if method.self_contained:
-            self.scorer = ReportedScorer(
-                setup, self.simulation, method, lambda: self.state.metrics if self.state else {}
-            )
+        self.fed = Federation(self.simulation)
+        self.scorer = (
+            ReportedScorer(setup, self.simulation, method, lambda: self.state.metrics if self.state else {})
+            if method.self_contained
+            else Scorer(setup, self.simulation, method)
+        )
         self.options = method
         self.own_model: dict[str, np.ndarray] | None = None
         """A self-contained method's last model, once it has ended."""

@@ -25,23 +25,19 @@ class ReportedScorer(Scorer):
         self, setup: Setup, simulation: Simulation, method: Algorithm, reported: Callable[[], Mapping[str, float]]
     ) -> None:
         super().__init__(setup, simulation, method)
-        self.reported, self._seen, self._observing = reported, set[str](), False
+        self.reported, self._seen = reported, set[str]()
         if not setup.scenario.evaluate.every:
             self.grid = _EveryRound()  # type: ignore[assignment]
 
     async def observe(self, totals: Totals, model: Model, progress: float) -> None:
         self._seen |= self.reported().keys()
-        self._observing = True
-        try:
-            await super().observe(totals, model, progress)
-        finally:
-            self._observing = False
+        await super().observe(totals, model, progress)
 
     async def write_row(self, last: bool = False) -> None:
         """The run's last row is also the moment to tell a target that was missed from one that was never measured."""
         await super().write_row(last)
         unmeasured = self.target and self.target.metric not in self._seen and self.target.metric
-        if unmeasured and not self._observing and self.scores.position.totals.rounds:
+        if last and unmeasured and self.scores.position.totals.rounds:
             raise LookupError(
                 f"the method never reported the target's metric: {unknown('metric', unmeasured, self._seen)}"
             )

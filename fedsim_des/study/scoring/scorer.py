@@ -130,7 +130,7 @@ class Scorer:
         screen = self.screen if self.target and self.target.metric in asked and not scores.reached else None
         found: dict[str, Any] = {}
         if asked:
-            round_before = scores.position.totals.rounds < self.simulation.exchange.state.round
+            round_before = scores.position.totals.rounds < self.simulation.rounds
             sources = dict.fromkeys([*map(self.clients.source, asked), *([screen.asked] if screen else [])])
             (found,) = await Score([self.simulation.scored(model, round_before)], tuple(sources))
             found |= {name: self.clients.value(name, found) for name in asked}
