@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim_des.core.errors import InputError
+from fedsim_des.core.stored import BASES, INSTANCES
 from fedsim_des.core.streams import stream
 from fedsim_des.core.tables import BACKHAUL, COLUMNS
 from fedsim_des.core.units import NS, ticks
@@ -33,7 +34,7 @@ from fedsim_des.world.world import World
 
 UNKNOWN_ROWS = 10**9
 """A client's sample count when there is no data, so that every minibatch is whole."""
-_FOLDERS = ("models", "checkpoints", "trials", "tuning", "export")
+_FOLDERS = ("models", "checkpoints", "trials", "tuning", "export", INSTANCES, BASES)
 
 
 @dataclass

@@ -188,3 +188,10 @@ def test_running_statistics_follow_the_clients_that_give_gradients(simulate, tmp
     model = simulate({"problem": problem, "methods": {"m": method}, "stop": {"rounds": 4}}).model("m")
     # The clients' means are 0 to 9. The delegate, whose mean is 0, is one more reply beside those ten.
     assert 4 < model["0.running_mean"].item() < 4.501
+
+
+@pytest.mark.parametrize("name", ["jobs", "models", "instances", "Bases"])
+def test_a_table_cannot_take_a_name_that_the_folder_uses(simulate, tmp_path, name):
+    (tmp_path / "mine.py").write_text(SAMPLER.format(top="CLIENT = 0", inside=f"fed.record('{name}', value=1)"))
+    runs = simulate(picked_by(f"{tmp_path}/mine.py:Mine"), crashes=True, timing_only=True).runs
+    assert f"'{name}' cannot name a table" in runs["reason"].item()
