@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim_des.analysis.activity import TIMES, phase_edges
-from fedsim_des.analysis.folder import Folder
+from fedsim_des.analysis.folder import Folder, remembered
 from fedsim_des.analysis.summary import case_numbers
 from fedsim_des.core.tables import BACKHAUL
 
@@ -21,6 +21,7 @@ def visits(folder: Folder, run: int) -> Iterator[pd.DataFrame]:
             yield rows.dropna(subset="cell")
 
 
+@remembered
 def mean_visits(folder: Folder) -> pd.DataFrame:
     """For each method that has edges: the mean seconds of each part of an edge's round, and each outcome's share."""
     if BACKHAUL not in folder.tables:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullLocator
 
@@ -98,6 +99,13 @@ class _InUnits(Locator):
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
         return np.asarray(self.inner.tick_values(vmin / self.size, vmax / self.size)) * self.size
+
+
+def boxes(begin: Any, end: Any, first: Any, last: Any, shown: Any = np.s_[:], **look: Any) -> PolyCollection:
+    """A timeline's bars, each from `begin` to `end` across the rows `first` to `last`."""
+    low, high = first - 0.4, last + 0.4
+    corners = np.array([[begin, low], [end, low], [end, high], [begin, high]], float)
+    return PolyCollection(list(corners.transpose(2, 0, 1)[shown]), **look)
 
 
 def label(text: object, width: int = 30) -> str:

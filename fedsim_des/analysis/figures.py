@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 
 from fedsim_des.analysis.activity import IN_CELLS, PHASES, TIMES, Activity, phase_edges
 from fedsim_des.analysis.bottlenecks import mark_cells, mark_transfers
 from fedsim_des.analysis.comparison import loses_target
 from fedsim_des.analysis.curves import baseline_levels, curves
-from fedsim_des.analysis.drawing import Canvas, Drawn, label, log_if_wide
+from fedsim_des.analysis.drawing import Canvas, Drawn, boxes, label, log_if_wide
 from fedsim_des.analysis.folder import Folder, WhichPoint
 from fedsim_des.analysis.pace import unlike_rounds
 from fedsim_des.analysis.sampling import distribution_figure, last_distribution
@@ -209,9 +208,7 @@ class Plots:
         edges = phase_edges(rows)
         parts: dict[str, Any] = {}
         for phase, begin, end in zip(PHASES, edges, edges[1:], strict=False):
-            corners = np.array([[begin, y - 0.4], [end, y - 0.4], [end, y + 0.4], [begin, y + 0.4]], float)
-            bars = PolyCollection(list(corners.transpose(2, 0, 1)), fc=_PHASE_COLOURS[phase])
-            parts[phase] = axes.add_collection(bars)
+            parts[phase] = axes.add_collection(boxes(begin, end, y, y, fc=_PHASE_COLOURS[phase]))
         parts |= mark_cells(axes, rows, y)
         parts |= mark_transfers(axes, self._results, run, rows, y, rows["end"].max() if len(rows) == jobs else np.inf)
         if (wasted := (rows["outcome"] != "used").to_numpy()).any():
